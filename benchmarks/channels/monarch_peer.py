@@ -23,6 +23,7 @@ import statistics
 import struct
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
@@ -39,7 +40,7 @@ from monarch.actor import (
 )
 from treadle import channel
 
-SECONDS_A_CASE = 0.25
+TURNS, SECONDS_A_TURN = 7, 0.08
 FIELDS = {"memoryview": memoryview, "bytes": bytes}
 HEADER = struct.Struct("q?")  # On the bare socket: a length, and whether a reply is wanted.
 
@@ -199,18 +200,38 @@ def monarch_blocks(actor, transport: str, size: int) -> Iterator[Burst]:
         yield run
 
 
-def measure(run: Burst, pop_digest: Callable[[], str], payload: bytes, burst: int) -> list[float]:
-    """The median and the 99th percentile, in seconds a message."""
-    run(payload, burst)
+def sample(run: Burst, pop_digest: Callable[[], str], payload: bytes, burst: int) -> list[float]:
+    """One turn, in seconds a message. The first two bursts touch the receiver's buffers."""
+    for _ in range(2):
+        run(payload, burst)
     times: list[float] = []
-    stop = time.perf_counter() + SECONDS_A_CASE
-    while len(times) < 3 or time.perf_counter() < stop:
+    stop = time.perf_counter() + SECONDS_A_TURN
+    while not times or time.perf_counter() < stop:
         start = time.perf_counter()
         run(payload, burst)
         times.append((time.perf_counter() - start) / burst)
     if pop_digest() != digest(payload):
         raise RuntimeError("a payload arrived changed")
-    return [statistics.median(times), sorted(times)[(99 * len(times) + 99) // 100 - 1]]
+    return times
+
+
+def measure(actor, ends, transport: str, mode: str, payload: bytes) -> list[tuple[float, float]]:
+    """The median and the 99th percentile of Monarch's better way, and then of each of `ends`."""
+    burst = max(2, min(200, 20_000_000 // len(payload))) if mode == "stream" else 1
+    theirs, ours = defaultdict(list), defaultdict(list)
+    for _ in range(TURNS):  # So that a change in the machine's speed meets all alike.
+        if mode == "block":
+            ways = monarch_blocks(actor, transport, len(payload))
+        else:
+            ways = monarch_bursts(actor, mode == "stream")
+        for way, run in enumerate(ways):
+            theirs[way] += sample(run, lambda: actor.pop_digest.call_one().get(), payload, burst)
+        for index, end in enumerate(ends):
+            ours[index] += sample(*end, payload, burst)
+    return [
+        (statistics.median(times), sorted(times)[(99 * len(times) + 99) // 100 - 1])
+        for times in (min(theirs.values(), key=statistics.median), *ours.values())
+    ]
 
 
 def main(transport: str, sizes: list[int]) -> None:
@@ -227,19 +248,10 @@ def main(transport: str, sizes: list[int]) -> None:
         ends = [stack.enter_context(each) for each in contenders.values()]
         for size in sizes:
             payload = random.Random(size).randbytes(size)
-            cases = [
-                ("call", 1, monarch_bursts(actor, False)),
-                ("stream", max(2, min(200, 20_000_000 // size)), monarch_bursts(actor, True)),
-                ("block", 1, monarch_blocks(actor, transport, size)),
-            ]
-            for mode, burst, runs in cases if size >= 10**6 else cases[:2]:
-                theirs = min(
-                    measure(run, lambda: actor.pop_digest.call_one().get(), payload, burst)
-                    for run in runs
-                )
+            for mode in ("call", "stream", "block") if size >= 10**6 else ("call", "stream"):
+                theirs, *ours = measure(actor, ends, transport, mode, payload)
                 line = f"{mode:7}{size:10}{1e6 * theirs[0]:11.1f}{1e6 * theirs[1]:11.1f}"
-                for run, pop_digest in ends:
-                    median, p99 = measure(run, pop_digest, payload, burst)
+                for median, p99 in ours:
                     line += f"{1e6 * median:12.1f}{1e6 * p99:11.1f}{theirs[0] / median:9.1f}"
                 print(line, flush=True)
     shutdown_context().get()

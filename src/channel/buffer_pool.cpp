@@ -15,16 +15,19 @@ constexpr size_t kHugePage = 2 << 20;
 
 }  // namespace
 
+void prefer_huge_pages(void* memory, size_t size) {
+  if (std::align(kHugePage, kHugePage, memory, size)) madvise(memory, size, MADV_HUGEPAGE);
+}
+
 std::shared_ptr<char> allocate_buffer(size_t size) {
   void* memory = nullptr;
   if (size < kPooledFrom) {
     memory = std::malloc(std::max<size_t>(size, 1));
   } else if (posix_memalign(&memory, size < kHugePage ? kPage : kHugePage, size) != 0) {
     memory = nullptr;
-  } else if (size >= kHugePage) {
-    madvise(memory, size, MADV_HUGEPAGE);
   }
   if (memory == nullptr) throw std::bad_alloc();
+  prefer_huge_pages(memory, size);
   return {static_cast<char*>(memory), std::free};
 }
 

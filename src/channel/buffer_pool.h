@@ -9,6 +9,9 @@
 
 namespace treadle::channel {
 
+// Makes fresh memory several times cheaper to touch, if there is enough of it.
+void prefer_huge_pages(void* memory, size_t size);
+
 // Uninitialised memory, on huge pages where it is large enough. Throws std::bad_alloc.
 std::shared_ptr<char> allocate_buffer(size_t size);
 

@@ -3,6 +3,17 @@
 #include "channel/error.h"
 
 namespace treadle::channel {
+namespace {
+
+// In place of a length, it says that the bytes are the message's next part.
+constexpr std::string_view kInPart = "\xff\xff\xff\xff\xff\xff\xff\xff";
+
+}  // namespace
+
+void Encoder::bytes_in_part(Part bytes) {
+  fields_.append(kInPart);
+  part(std::move(bytes));
+}
 
 void Encoder::text(std::string_view text) {
   count(text.size());
@@ -32,6 +43,12 @@ size_t Decoder::count() {
     throw ChannelError(Reason::malformed, "a length of {} exceeds its message", count);
   }
   return count;
+}
+
+std::string_view Decoder::bytes() {
+  if (!fields_.starts_with(kInPart)) return text();
+  fields_.remove_prefix(kInPart.size());
+  return part().view();
 }
 
 size_t Decoder::choice(size_t choices) {

@@ -43,6 +43,8 @@ class Encoder {
   void count(size_t count) { number<uint64_t>(count); }
   void text(std::string_view text);
   void part(Part part) { message_.push_back(std::move(part)); }
+  // A list of bytes that travels from where it lies.
+  void bytes_in_part(Part bytes);
 
   Message finish() &&;
 
@@ -68,6 +70,8 @@ class Decoder {
   // A byte below `choices`.
   size_t choice(size_t choices);
   std::string_view text() { return raw(count()); }
+  // A list of bytes, among the fields or in a part.
+  std::string_view bytes();
   const Part& part();
 
   // Checks that nothing is left over.
@@ -142,15 +146,15 @@ struct Codec<std::vector<T>> {
   }
 
   static std::vector<T> get(Decoder& in) {
-    const size_t count = in.count();
     std::vector<T> values;
     if constexpr (Numeric<T>) {
-      const std::string_view bytes = in.raw(count * sizeof(T));
-      values.resize(count);
+      const std::string_view bytes =
+          std::is_same_v<T, uint8_t> ? in.bytes() : in.raw(in.count() * sizeof(T));
+      values.resize(bytes.size() / sizeof(T));
       bytes.copy(reinterpret_cast<char*>(values.data()), bytes.size());
     } else {
       // Grown as elements decode, so that a false count allocates nothing.
-      while (values.size() < count) values.push_back(Codec<T>::get(in));
+      for (size_t left = in.count(); left > 0; --left) values.push_back(Codec<T>::get(in));
     }
     return values;
   }

@@ -217,6 +217,18 @@ def test_a_posted_buffer_is_borrowed_until_it_is_acknowledged():
             assert receiver.recv(0) == b"\7" * 100_000
 
 
+@pytest.mark.parametrize("count", [3, 1100])
+def test_large_bytes_arrive_among_parts_however_many_they_are(count):
+    rng = np.random.default_rng(count)
+    sent = [rng.bytes(size) for size in (0, 5 << 20, *rng.integers(32_700, 34_000, count))]
+    kind = list[bytes | memoryview]
+    with serve("unix", kind) as receiver, dial(receiver.address, kind) as sender:
+        sender.post([memoryview(b"first"), *sent, memoryview(b"last")])
+        first, *got, last = receiver.recv(timeout=60)
+    assert (first, got, last) == (b"first", sent, b"last")
+    assert {type(each) for each in got} == {bytes}
+
+
 def test_a_killed_receiver_is_an_error_that_returns_the_messages():
     code = "r = serve('shm', int); print(r.address, flush=True); import time; time.sleep(600)"
     with script(code) as child:

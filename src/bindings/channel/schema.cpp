@@ -6,10 +6,14 @@
 #include <memory>
 #include <mutex>
 
+#include "channel/buffer_pool.h"
 #include "channel/error.h"
+#include "channel/frame.h"
 
 namespace treadle::channel::python {
 namespace {
+
+constexpr size_t kLentFrom = 32 << 10;
 
 struct DroppedBuffers {
   std::mutex mutex;
@@ -38,6 +42,13 @@ Part borrow(py::handle value) {
 py::object checked(PyObject* result) {
   if (result == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
+}
+
+py::object copy_to_bytes(std::string_view from) {
+  py::object bytes = checked(PyBytes_FromStringAndSize(nullptr, std::ssize(from)));
+  prefer_huge_pages(PyBytes_AS_STRING(bytes.ptr()), from.size());
+  from.copy(PyBytes_AS_STRING(bytes.ptr()), from.size());
+  return bytes;
 }
 
 std::string name_of(py::handle type) { return py::str(type.attr("__name__")); }
@@ -96,9 +107,14 @@ std::string Schema::signature() const {
 }
 
 Message Schema::encode(py::handle value) const {
-  Encoder out;
-  put(out, value);
-  return std::move(out).finish();
+  const auto encoded = [&](bool lends_bytes) {
+    Output out{{}, lends_bytes};
+    put(out, value);
+    return std::move(out).finish();
+  };
+  Message message = encoded(true);
+  if (message.size() > kMaxParts) return encoded(false);
+  return message;
 }
 
 py::object Schema::decode(const Message& message) const {
@@ -122,7 +138,7 @@ bool Schema::accepts(py::handle value) const {
   }
 }
 
-void Schema::put(Encoder& out, py::handle value) const {
+void Schema::put(Output& out, py::handle value) const {
   if (kind_ == Kind::either) return put_either(out, value);
   if (!accepts(value)) {
     throw py::type_error("expected " + name_of(type_) + ", not " +
@@ -146,7 +162,11 @@ void Schema::put(Encoder& out, py::handle value) const {
       if (text == nullptr) throw py::error_already_set();
       return out.text({text, static_cast<size_t>(size)});
     }
-    case Kind::bytes: return out.text(py::reinterpret_borrow<py::bytes>(value));
+    case Kind::bytes: {
+      const std::string_view bytes = py::reinterpret_borrow<py::bytes>(value);
+      if (out.lends_bytes && bytes.size() >= kLentFrom) return out.bytes_in_part(borrow(value));
+      return out.text(bytes);
+    }
     case Kind::part: return out.part(borrow(value));
     case Kind::list: {
       // A copy, since converting an element can run code that changes the list.
@@ -159,7 +179,7 @@ void Schema::put(Encoder& out, py::handle value) const {
   }
 }
 
-void Schema::put_either(Encoder& out, py::handle value) const {
+void Schema::put_either(Output& out, py::handle value) const {
   auto choice = std::find_if(children_.begin(), children_.end(), [&](const Schema& child) {
     return py::type::handle_of(value).is(child.type_);
   });
@@ -175,7 +195,7 @@ void Schema::put_either(Encoder& out, py::handle value) const {
   choice->put(out, value);
 }
 
-void Schema::put_record(Encoder& out, py::handle value) const {
+void Schema::put_record(Output& out, py::handle value) const {
   if (children_.empty()) Codec<std::monostate>::put(out, {});
   for (size_t i = 0; i < children_.size(); ++i) {
     try {
@@ -201,7 +221,7 @@ py::object Schema::get(Decoder& in) const {
       }
       return checked(decoded);
     }
-    case Kind::bytes: return py::bytes(in.text());
+    case Kind::bytes: return copy_to_bytes(in.bytes());
     case Kind::part: return checked(PyMemoryView_FromObject(py::cast(Part(in.part())).ptr()));
     case Kind::list: {
       py::list elements;

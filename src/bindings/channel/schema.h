@@ -38,10 +38,14 @@ class Schema {
     record
   };
 
+  struct Output : Encoder {
+    bool lends_bytes;  // They cannot change, so large ones need no copy while parts are to be had.
+  };
+
   bool accepts(py::handle value) const;
-  void put(Encoder& out, py::handle value) const;
-  void put_either(Encoder& out, py::handle value) const;
-  void put_record(Encoder& out, py::handle value) const;
+  void put(Output& out, py::handle value) const;
+  void put_either(Output& out, py::handle value) const;
+  void put_record(Output& out, py::handle value) const;
   py::object get(Decoder& in) const;
 
   py::object type_;

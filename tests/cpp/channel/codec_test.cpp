@@ -50,6 +50,16 @@ TEST(Codec, WritesTheDocumentedBytesAndLeavesPartsWhereTheyLie) {
   EXPECT_EQ(std::get<Note>(back.items[1]).payload.data(), payload.data());
 }
 
+TEST(Codec, ReadsAListOfBytesFromAPart) {
+  Encoder out;
+  out.bytes_in_part(Part::own(std::string("ab")));
+  const Message message = std::move(out).finish();
+  EXPECT_EQ(message[0].view(), std::string(8, '\xff'));
+  EXPECT_EQ(decode<std::vector<uint8_t>>(message), (std::vector<uint8_t>{'a', 'b'}));
+  EXPECT_EQ(reason_of([&] { decode<std::vector<uint8_t>>({message[0]}); }), Reason::malformed);
+  EXPECT_EQ(reason_of([&] { decode<std::vector<float>>(message); }), Reason::malformed);
+}
+
 TEST(Codec, RefusesEveryTruncationAndAnySurplus) {
   const Message whole = encode(Everything{true, {1, 2}, std::nullopt, {Note{}}});
   const std::string fields(whole[0].view());
