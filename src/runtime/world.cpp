@@ -12,6 +12,7 @@ namespace {
 using Work = c10::intrusive_ptr<c10d::Work>;
 
 constexpr int kTag = 0;  // NCCL has none.
+constexpr int kGatherTag = 1;
 
 // Newer versions of torch deprecate the names that older ones have.
 template <typename Group>
@@ -46,6 +47,22 @@ int place_in(const Ranks& ranks, int rank) {
   return static_cast<int>(std::ranges::find(ranks, rank) - ranks.begin());
 }
 
+// Gloo's own all-gather goes through a new buffer, whose page faults cost more than the transfer.
+std::vector<Work> gather_by_transfers(c10d::ProcessGroup& group, const Tensor& out,
+                                      const Tensor& x) {
+  const int members = group.getSize(), own = group.getRank();
+  const Tensor rows = out.view({members, x.numel()});
+  std::vector<Work> works;
+  for (int distance = 1; distance < members; ++distance) {
+    const int from = (own + members - distance) % members;
+    std::vector<Tensor> received = {rows[from]}, sent = {x};
+    works.push_back(group.recv(received, from, kGatherTag));
+    works.push_back(group.send(sent, (own + distance) % members, kGatherTag));
+  }
+  rows[own].copy_(x);
+  return works;
+}
+
 std::string first_line(const std::exception& error) {
   const std::string text = error.what();
   return text.substr(0, text.find('\n'));
@@ -64,11 +81,11 @@ struct World::Group {
   std::set<int> introduced;
 };
 
-// The work goes first, then its tensors, and its group last.
+// The works go first, then their tensors, and their group last.
 struct Transfer::State {
   c10::intrusive_ptr<c10d::ProcessGroup> group;
   std::vector<Tensor> kept;
-  Work work;
+  std::vector<Work> works;
 };
 
 void Transfer::wait(std::string_view what) {
@@ -77,8 +94,9 @@ void Transfer::wait(std::string_view what) {
 
 void Transfer::wait_or_name(c10::function_ref<std::string()> what) {
   const std::shared_ptr<State> state = std::exchange(state_, nullptr);
+  if (!state) return;
   try {
-    if (state) state->work->wait();
+    for (const Work& work : state->works) work->wait();
   } catch (const std::exception& error) {
     throw CommunicationError("{} failed: {}", what(), first_line(error));
   }
@@ -108,9 +126,9 @@ Transfer World::post(const Ranks& ranks, std::vector<Tensor> kept, Post call) co
     throw GraphError("no process group joins the ranks {}", listed(ranks));
   Transfer transfer;
   transfer.state_ =
-      std::make_shared<Transfer::State>(found->second->group, std::move(kept), Work());
+      std::make_shared<Transfer::State>(found->second->group, std::move(kept), std::vector<Work>());
   try {
-    transfer.state_->work = call(*transfer.state_->group, transfer.state_->kept);
+    transfer.state_->works = {call(*transfer.state_->group, transfer.state_->kept)};
   } catch (const std::exception& error) {
     throw CommunicationError("cannot reach the ranks {}: {}", listed(ranks), first_line(error));
   }
@@ -126,8 +144,10 @@ Transfer World::all_reduce(const Ranks& ranks, const Tensor& x, Reducer reducer)
 
 Transfer World::all_gather(const Ranks& ranks, const Tensor& out, const Tensor& x) const {
   if (x.numel() == 0) return {};
-  return post(ranks, {as_bytes(out), as_bytes(x)},
-              [](auto& group, auto& kept) { return gather_into(group, kept[0], kept[1]); });
+  return post(ranks, {as_bytes(out), as_bytes(x)}, [&](auto& group, auto& kept) {
+    return x.is_cpu() ? gather_by_transfers(group, kept[0], kept[1])
+                      : std::vector{gather_into(group, kept[0], kept[1])};
+  });
 }
 
 Transfer World::reduce_scatter(const Ranks& ranks, const Tensor& out, const Tensor& x) const {
