@@ -2,6 +2,9 @@
 
     python benchmarks/plan/accuracy.py [CASE ...]
 
+A shared machine's speed drifts, so the cases take turns, the planner measures the machine anew
+before each run, and each figure is the median of the rounds.
+
 Exits with 1 if a step is off by more than 30%, or a peak of memory by more than 15%.
 """
 
@@ -35,7 +38,7 @@ CASES = {
     "zbv": (GLM, "parallel.pp=2 parallel.schedule=zbv train.recompute=full"),
     "four": (LLAMA, "parallel.dp=2 parallel.pp=2"),
 }
-ROWS, LENGTH, STEPS = 4, 384, 4
+ROWS, LENGTH, STEPS, ROUNDS = 4, 384, 4, 3
 TREADLE = [sys.executable, "-m", "treadle"]
 
 
@@ -49,7 +52,9 @@ def compare(folder: Path, config: dict[str, object], overrides: list[str]) -> li
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
     arguments = [str(folder / "recipe.yaml"), *overrides]
 
-    plan = json.loads(subprocess.check_output([*TREADLE, "plan", "--json", *arguments]))
+    plan = json.loads(
+        subprocess.check_output([*TREADLE, "plan", "--json", "--measure", *arguments])
+    )
     with (folder / "log").open("w") as log:
         run = subprocess.Popen([*TREADLE, "train", *arguments], stdout=log, stderr=log)
     _, status, usage = os.wait4(run.pid, 0)  # Its peak is the largest among it and its ranks.
@@ -61,20 +66,25 @@ def compare(folder: Path, config: dict[str, object], overrides: list[str]) -> li
 
 
 def main(names: list[str]) -> int:
+    rounds: dict[str, list[list[float]]] = {name: [] for name in names or CASES}
+    for name in list(rounds) * ROUNDS:
+        config, overrides = CASES[name]
+        with tempfile.TemporaryDirectory() as folder:
+            rounds[name].append(compare(Path(folder), config, overrides.split()))
+        print(name, *(f"{figure:.2f}" for figure in rounds[name][-1]), file=sys.stderr)
+
     print("| model | layout | step, predicted | measured | MiB, predicted | measured |")
     print("| --- " * 6 + "|")
     missed = False
-    for name in names or CASES:
+    for name, figures in rounds.items():
         config, overrides = CASES[name]
-        with tempfile.TemporaryDirectory() as folder:
-            step, real_step, peak, real_peak = compare(Path(folder), config, overrides.split())
+        step, real_step, peak, real_peak = map(statistics.median, zip(*figures, strict=True))
         errors = step / real_step - 1, peak / real_peak - 1
         missed |= abs(errors[0]) > 0.3 or abs(errors[1]) > 0.15
         print(
             f"| {config['model_type']} | {overrides.replace('parallel.', '') or 'one process'} "
             f"| {step:.2f} s ({errors[0]:+.0%}) | {real_step:.2f} s "
-            f"| {peak:,.0f} ({errors[1]:+.0%}) | {real_peak:,.0f} |",
-            flush=True,
+            f"| {peak:,.0f} ({errors[1]:+.0%}) | {real_peak:,.0f} |"
         )
     return int(missed)
 

@@ -135,12 +135,17 @@ PricedGraph::PricedGraph(const Graph& graph, Sizes sizes, const Hardware& hardwa
     if (const auto* collective = node.as<ops::Collective>()) {
       const bool gathers_terms = is_gathered_sum(*collective, hardware);
       const double size = message_bytes(node) * (gathers_terms ? collective->group_size() : 1);
+      Traffic& traffic = cost.traffic[collective->groups->label];
+      traffic = traffic_of(*collective, size, hardware);
       if (hardware.stages_messages) {
+        // Operands are copied into the message, and results out of it.
+        if (traffic.bytes > 0) {
+          traffic.seconds += 2 * (bytes(node.inputs) + bytes(node.outputs)) / hardware.memory_rate;
+        }
         // Terms wait in a message until they are summed, and several operands are copied into one.
         if (gathers_terms || node.as<ops::ReduceScatter>()) nodes_[i].peak += size;
         if (node.outputs.size() > 1) nodes_[i].peak += message_bytes(node);
       }
-      cost.traffic[collective->groups->label] = traffic_of(*collective, size, hardware);
     }
   }
 }

@@ -131,7 +131,8 @@ def measure() -> dict[str, float]:
     steps += [_warm_step(*probe) for probe in probes[1:]]
     # In turns, so that a burst of other work slows all of them alike, and few rounds of each.
     rounds = [[_typical(step, 1) for step in steps] for _ in range(_ROUNDS)]
-    seconds = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    # A real step is long enough to meet its share of those bursts, which a median would hide.
+    seconds = [statistics.fmean(sorted(times)[:-1]) for times in zip(*rounds, strict=True)]
     *prices, op_seconds = _solve([_amounts(*probe) for probe in probes], seconds)
     rates = {name: 1 / price for name, price in zip(_RATES, prices, strict=True)}
     return rates | {"op_seconds": op_seconds, "reserved_bytes": reserved} | _link()
