@@ -286,6 +286,10 @@ class Recipe(Settings):
             raise ValueError(
                 "grpo.keep_gib needs one rank, grpo.placement=colocated and train.recompute=none"
             )
+        extras = ("mtp_loss_weight", "indexer_loss_weight", "balance_loss_weight")
+        for key in (*extras, "router_bias_rate"):
+            if grpo.keep_gib and getattr(self.model, key):
+                raise ValueError(f"grpo.keep_gib cannot be used with model.{key}; remove one")
         for key in self.changed():
             if key.startswith(("rollout.", "grpo.max_staleness")) and grpo.placement == "colocated":
                 raise ValueError(f"{key} needs grpo.placement rollout_apart or disaggregated")

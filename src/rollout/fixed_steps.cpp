@@ -28,13 +28,13 @@ void pad(DecodeBatch& batch, int64_t rows, int32_t spare_slot) {
 
 }  // namespace
 
-void feed_decoding(Feed& feed, const DecodeBatch& batch) {
+void feed_decoding(Feed& feed, DecodeBatch& batch) {
   feed.inputs[inputs::kTokens] = to_tensor(batch.tokens);
   feed.inputs[inputs::kPositions] = to_tensor(batch.positions);
   feed.inputs[inputs::kCacheSlots] = to_tensor(batch.slots);
   feed.inputs["uniforms"] = to_tensor(batch.uniforms);
   feed.sizes[symbols::kTokens] = std::ssize(batch.tokens);
-  feed.layout = batch.layout;
+  feed.layout = std::move(batch.layout);
   feed.set_targets(batch.draws);
 }
 

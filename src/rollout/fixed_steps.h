@@ -38,7 +38,7 @@ class FixedSteps {
   std::map<std::pair<int64_t, int64_t>, Bucket> buckets_;
 };
 
-// Puts the batch's inputs, on the host, with its sizes and layout into `feed`.
-void feed_decoding(Feed& feed, const DecodeBatch& batch);
+// Puts the batch's inputs, on the host, and its sizes into `feed`, and moves its layout there.
+void feed_decoding(Feed& feed, DecodeBatch& batch);
 
 }  // namespace treadle

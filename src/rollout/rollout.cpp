@@ -134,7 +134,7 @@ void Rollout::run_batch() {
   };
 
   const int own = placement.index(Axis::replicas);
-  const DecodeBatch& batch = batches[own];
+  DecodeBatch& batch = batches[own];
   const auto take = [&](size_t, const TensorMap& results) {
     if (placement.counts_results()) drawn_by(own).fill(results);
   };

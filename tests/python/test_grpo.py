@@ -105,6 +105,26 @@ def test_kept_activations_change_no_weight_and_the_gap_is_logged_only_where_meas
     assert kept == plain
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "parallel.dp=2",
+        "train.recompute=full",
+        "model.router_bias_rate=1",
+        "model.mtp_loss_weight=1",
+    ],
+)
+def test_memory_for_kept_activations_is_refused_where_none_are_kept(cli, setting):
+    grpo_recipe()
+    assert "grpo.keep_gib" in cli.refused("train", "recipe.yaml", "grpo.keep_gib=1", setting)
+
+
+def test_memory_for_kept_activations_is_refused_on_the_reference_kernels(cli, monkeypatch):
+    grpo_recipe()
+    monkeypatch.setenv("TREADLE_KERNELS", "reference")
+    assert "needs the tuned kernels" in cli.refused("train", "recipe.yaml", "grpo.keep_gib=1")
+
+
 def test_the_caches_size_reaches_the_sampler_and_the_plan_and_changes_no_sample(cli, monkeypatch):
     grpo_recipe()
     sizes, sample = [], Model.sample

@@ -63,7 +63,7 @@ class Source:
         if isinstance(adapter := tuning.get("adapter"), os.PathLike):
             tuning["adapter"] = os.fspath(adapter)
         self.tuning = validate_tuning(tuning)
-        self.device = device
+        self._device = device
         self.name = os.fspath(path or "model.config")
         self.random = path is None or init == "random"
         self.folder: Path | None = None
@@ -141,6 +141,17 @@ class Source:
     @property
     def has_adapters(self) -> bool:
         return bool(self.tuning.lora or self.tuning.adapter)
+
+    @cached_property
+    def device(self) -> str:
+        """Plain "cuda" leaves the choice of a GPU to the rank."""
+        from treadle import engine
+
+        try:
+            found = engine.find_device(self._device)
+        except InputError as error:
+            raise InputError(f"train.{error}") from None
+        return found if ":" in self._device else found.partition(":")[0]
 
     @cached_property
     def adapter(self) -> Path | None:
@@ -237,7 +248,7 @@ class Source:
         tuning = self._tuning(adapters=adapters and folder is None)
         folder = folder or (None if self.random else self.folder)
         path = str(folder.absolute()) if folder else None
-        device = _find_device(device or self.device)
+        device = device or self.device
         if dtype == "auto":
             dtype = "float32" if device == "cpu" else "bfloat16"
         return Weights(json.dumps(self.config), path, device, dtype, seed, tuning)
@@ -293,16 +304,6 @@ class Source:
                 base.save(partial, dtype="float32")
                 self.write_files(partial)
         self.base_name = str(folder.resolve())
-
-
-def _find_device(name: str) -> str:
-    from treadle import engine
-
-    try:
-        found = engine.find_device(name)
-    except InputError as error:
-        raise InputError(f"train.{error}") from None
-    return found if ":" in name else found.partition(":")[0]
 
 
 def is_model_file(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from treadle.errors import InputError
@@ -26,6 +27,15 @@ def take_gpu(rank_in_run: int) -> tuple[str, str]:
     index = local_rank(rank_in_run) % count
     torch.cuda.set_device(index)
     return f"cuda:{index}", str(torch.cuda.get_device_properties(index).uuid)
+
+
+@cache
+def describe_gpu() -> tuple[str, int]:
+    """The name and the memory of this process's GPU."""
+    import torch
+
+    own = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return own.name, own.total_memory
 
 
 def require_apart(role: str, identities: list[str]) -> None:

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from treadle import _plan
 from treadle.errors import InputError
 from treadle.model.source import Source
+from treadle.parallel.gpus import describe_gpu
 from treadle.parallel.seat import find_seat
 from treadle.plan import local
 from treadle.plan.hardware import GIB, Hardware, read_gpu
@@ -41,54 +41,57 @@ def advice(recipe: Recipe, stages: Sequence[Mapping[str, Any]], longest: int) ->
     return f"{size_text(size)} go to {what}: {', or '.join(changes)}"
 
 
-def warn_unless_it_fits(recipe: Recipe, source: Source, data: Lengths) -> None:
-    """On this machine, and on the GPUs that the recipe is meant for."""
-    targets = [_this_machine(recipe, source)]
+def check_memory(recipe: Recipe, source: Source, data: Lengths) -> int:
+    """Warns unless the run fits this machine, and the GPUs that the recipe is meant for.
+
+    Returns the bytes that are left free here.
+    """
+    free = _warn_unless_it_fits(recipe, source, data, _this_machine(recipe, source))
     if recipe.cluster.gpu:
         try:
-            targets.append(read_gpu(recipe.cluster.gpu, recipe.model.dtype))
+            gpu = read_gpu(recipe.cluster.gpu, recipe.model.dtype)
         except InputError as error:  # The run itself does not depend on that file.
             note(f"warning: memory is planned for this machine alone: {error}")
-    for hardware in targets:
-        with suppress(InputError):  # What cannot be planned may still run, or is refused there.
-            plan = _plan.plan(make_request(recipe, source.config, data, hardware, source.tuning))
-            if plan["fits"]:
-                continue
-            stages = [stage for role in plan["roles"].values() for stage in role["stages"]]
-            note(
-                f"warning: a rank is predicted to need {size_text(plan['peak_memory_bytes'])}, and "
-                f"{hardware.name} has {size_text(hardware.memory_bytes)} for each. "
-                f"{advice(recipe, stages, max(data.lengths))}. "
-                "`treadle plan --search` tries layouts"
-            )
+        else:
+            _warn_unless_it_fits(recipe, source, data, gpu)
+    return free
 
 
-def keep_bytes(recipe: Recipe, source: Source, data: Lengths) -> int:
-    """For the sampler's activations: a quarter of the memory that the plan leaves free."""
-    if source.weights(adapters=False).device != "cpu":
-        if recipe.grpo.keep_gib:
-            raise InputError("grpo.keep_gib is for the CPU; remove it, or set train.device=cpu")
+def keep_bytes(recipe: Recipe, source: Source, free: int) -> int:
+    """For the sampler's activations: by default a quarter of the `free` memory."""
+    asked = recipe.grpo.keep_gib
+    if asked and source.device != "cpu":
+        raise InputError("grpo.keep_gib is for the CPU; remove it, or set train.device=cpu")
+    if asked and os.environ.get("TREADLE_KERNELS") == "reference":
+        raise InputError("grpo.keep_gib needs the tuned kernels; remove it, or TREADLE_KERNELS")
+    if asked is not None:
+        return int(asked * GIB)
+    return free // 4 if recipe.task == "grpo" and source.device == "cpu" else 0
+
+
+def _warn_unless_it_fits(recipe: Recipe, source: Source, data: Lengths, hardware: Hardware) -> int:
+    try:
+        plan = _plan.plan(make_request(recipe, source.config, data, hardware, source.tuning))
+    except InputError:  # What cannot be planned may still run, or is refused there.
         return 0
-    if recipe.grpo.keep_gib is not None:
-        return int(recipe.grpo.keep_gib * GIB)
-    if recipe.task == "grpo":
-        here = _this_machine(recipe, source)
-        with suppress(InputError):
-            plan = _plan.plan(make_request(recipe, source.config, data, here, source.tuning))
-            return max(0, int(here.memory_bytes - plan["peak_memory_bytes"]) // 4)
-    return 0
+    if not plan["fits"]:
+        stages = [stage for role in plan["roles"].values() for stage in role["stages"]]
+        note(
+            f"warning: a rank is predicted to need {size_text(plan['peak_memory_bytes'])}, and "
+            f"{hardware.name} has {size_text(hardware.memory_bytes)} for each. "
+            f"{advice(recipe, stages, max(data.lengths))}. `treadle plan --search` tries layouts"
+        )
+    return max(0, int(hardware.memory_bytes - plan["peak_memory_bytes"]))
 
 
 def _this_machine(recipe: Recipe, source: Source) -> Hardware:
-    if source.weights(adapters=False).device == "cpu":
+    if not source.device.startswith("cuda"):
         here = local.unmeasured(_ranks_here(recipe), recipe.model.dtype)
         return replace(here, reserved_bytes=local.resident_bytes())
-    import torch
-
-    own, like = torch.cuda.get_device_properties(), read_gpu("h100", "bfloat16")
+    (name, memory), like = describe_gpu(), read_gpu("h100", "bfloat16")
     if recipe.model.dtype == "float32":
         like = replace(like, dtype="float32", activation_bytes=4)
-    return replace(like, name=own.name, memory_bytes=own.total_memory)
+    return replace(like, name=name, memory_bytes=memory)
 
 
 def _ranks_here(recipe: Recipe) -> int:

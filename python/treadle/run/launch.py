@@ -6,7 +6,7 @@ from treadle.data.rows import Rows
 from treadle.errors import naming
 from treadle.model.source import Source
 from treadle.parallel.team import Team
-from treadle.plan.fit import keep_bytes, warn_unless_it_fits
+from treadle.plan.fit import check_memory, keep_bytes
 from treadle.plan.request import Lengths
 from treadle.recipe import Recipe
 from treadle.roles.launch import Pools, check_layouts, run_on_roles
@@ -45,9 +45,8 @@ def _lead(recipe: Recipe, team: Team, pools: Pools, stop: Stop) -> None:
         task = sft.Sft(recipe, source, rows, eval_rows)
         team.expect(task.data.typical_length, max(task.data.targets, 1) / sum(task.data.lengths))
     share = max(task.data.targets, 1) / sum(task.data.lengths)
-    lengths = Lengths(task.data.lengths, share)
-    warn_unless_it_fits(recipe, source, lengths)
-    spare = keep_bytes(recipe, source, lengths)
+    free = check_memory(recipe, source, Lengths(task.data.lengths, share))
+    spare = keep_bytes(recipe, source, free)
     with folder.locked(output):
         if not (checkpoint := loop.Loop(recipe, source, task, team, spare, stop).finish()):
             return

@@ -6,6 +6,7 @@ from typing import Any
 from treadle.data.sets import Prompt
 from treadle.engine import Group
 from treadle.model.source import Source
+from treadle.parallel.gpus import describe_gpu
 from treadle.parallel.models import Model
 from treadle.recipe import Settings
 from treadle.roles.parts import SEQUENCES_AT_ONCE
@@ -28,16 +29,10 @@ def sampling_options(
         "first_index": first_index,
         "micro_batch_tokens": settings.train.micro_batch_tokens,
         "max_sequences": n * (grpo.rollout_micro_batch or 0) or max(n, SEQUENCES_AT_ONCE),
-        "cache_bytes": grpo.cache_bytes(_gpu_bytes(source)),
+        "cache_bytes": grpo.cache_bytes(
+            describe_gpu()[1] if source.device.startswith("cuda") else None
+        ),
     }
-
-
-def _gpu_bytes(source: Source) -> int | None:
-    import torch
-
-    if source.weights(adapters=False).device.startswith("cuda"):
-        return int(torch.cuda.get_device_properties(0).total_memory)
-    return None
 
 
 def sample_in_order(
