@@ -13,6 +13,10 @@
 namespace treadle {
 namespace {
 
+// A selection has this many places for every token, however short its sequence. No weight grows
+// with it, so the limits on weights do not bound it.
+constexpr int64_t kMaxSelected = 65536;
+
 constexpr LatentDefaults kDefaults = {
     .decoder = {.vocab_size = 154880, .hidden_size = 6144, .num_layers = 78, .norm_eps = 1e-5},
     .heads = 64,
@@ -83,8 +87,8 @@ Value index_keys(ModelBuilder& b, const IndexerInputs& in) {
   const Value w = b.linear(name + "weights_proj", x, heads);
   b.trainable = true;
 
-  const Value selection =
-      graph.add(ops::IndexTopK(b.config.dimension("index_topk", 2048)), {q, k, w});
+  const int64_t selected = b.config.integer("index_topk", 2048, 1, kMaxSelected);
+  const Value selection = graph.add(ops::IndexTopK(selected), {q, k, w});
   if (b.auxiliary.indexer_loss_weight > 0) {
     Values inputs = {q, k, w, b.multiplicity, in.q, in.kv};
     if (!b.auxiliary.dense_indexer_loss) inputs.push_back(selection);

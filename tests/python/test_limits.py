@@ -5,7 +5,7 @@ import pickle
 from pathlib import Path
 
 import pytest
-from samples import GLM, LLAMA, chat, model_folder, sft_recipe, write_jsonl
+from samples import GLM, LLAMA, chat, model_folder, outcome, sft_recipe, write_jsonl
 from treadle import InputError
 from treadle.model import sandbox
 from treadle.model.template import Chat, ChatTemplate
@@ -85,6 +85,7 @@ def test_each_rendering_has_the_whole_of_the_limits(monkeypatch):
             "limit of 262144 experts",
         ),
         ({"index_topk": -1}, "index_topk=-1"),
+        ({"index_topk": 65_537}, "index_topk=65537"),
         ({"extra": json.loads("[" * 65 + "]" * 65)}, "more than 64 deep"),
     ],
 )
@@ -92,6 +93,12 @@ def test_a_config_beyond_a_limit_is_refused_by_name(cli, changes, message):
     Path("model").mkdir()
     Path("model/config.json").write_text(json.dumps(GLM | changes))
     assert message in cli.refused("train", sft_recipe(model={"path": "model", "init": "random"}))
+
+
+def test_the_largest_index_topk_trains_like_any_that_covers_the_rows(cli):
+    for keys in (16, 65_536):
+        cli.ok("train", sft_recipe(model={"config": GLM | {"index_topk": keys}}), f"output=k{keys}")
+    assert outcome("k65536")[0] == outcome("k16")[0]
 
 
 class Trap:
