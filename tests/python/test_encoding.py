@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 from pathlib import Path
 
 import pyarrow.parquet
@@ -10,6 +11,8 @@ import tokenizers
 from samples import GPT2, LLAMA, SMOLLM2, chat, require_hub_model, write_jsonl
 from transformers import AutoTokenizer
 from treadle import Examples, InputError, Prompts, Source
+from treadle.model import excerpts
+from treadle.model.template import ChatTemplate
 from treadle.model.tokenizer import byte_tokenizer_files
 
 # No generation tags. Reasoning is kept only after the last question, where the final turn gets a
@@ -104,6 +107,52 @@ def test_what_the_generation_prompt_supplies_is_not_a_target():
 def test_turns_are_found_under_other_shapes_of_template(turn, expected):
     source = source_with("{% for m in messages %}" + turn + "{% endfor %}")
     assert targets({"messages": chat("a", "a", "b", "b")}, source) == expected
+
+
+def long_chat(turns, seed=0):
+    rng, messages = random.Random(seed), chat("q")
+    for n in range(turns):
+        thought = f"<think>{n}</think>" * (rng.random() < 0.3)
+        answer = {"role": "assistant", "content": thought + rng.choice(["a", " a\n", f"a{n}"])}
+        if rng.random() < 0.7:
+            messages += [answer | {"tool_calls": [{"name": "f"}]}, {"role": "tool", "content": "a"}]
+        else:
+            messages += [answer, *chat(f"q{n}")]
+    return {"messages": messages[:-1]}
+
+
+# Like FORGETFUL, but every turn has a block, which is the model's to write only while the text
+# before it is what the model saw.
+BLOCKS = FORGETFUL.replace(
+    "'</think>' }}\n    {%- endif", "'</think>' }}\n    {%- else %}<think></think>{%- endif"
+)
+NUMBERED = FORGETFUL.replace("'|>\n' }}", "'|>' ~ loop.index }}")
+
+
+@pytest.mark.parametrize(
+    "template", [None, FORGETFUL, BLOCKS, NUMBERED], ids=["plain", "forgets", "blocks", "numbers"]
+)
+def test_a_long_chat_has_the_targets_that_rendering_it_whole_for_each_turn_gives(
+    monkeypatch, template
+):
+    source, rows = source_with(template), [long_chat(24, seed) for seed in range(2)]
+    examples = Examples(write_jsonl("rows.jsonl", rows), source)
+    quick = [each.labels for each in examples]
+    monkeypatch.setattr(excerpts, "_FEW_ROUNDS", 24)
+    assert quick == [each.labels for each in examples]
+
+
+def test_the_rendering_that_a_chat_takes_grows_only_with_its_length(monkeypatch):
+    def counting(template, chat, real=ChatTemplate.render, **options):
+        rendered[-1] += len(chat.messages)
+        return real(template, chat, **options)
+
+    monkeypatch.setattr(ChatTemplate, "render", counting)
+    source, rendered = source_with(FORGETFUL), []
+    for turns in (50, 200):
+        rendered.append(0)
+        Examples(write_jsonl("rows.jsonl", [long_chat(turns)]), source)
+    assert rendered[1] < 5 * rendered[0]
 
 
 def test_a_published_template_gives_transformers_ids_and_the_assistants_targets():

@@ -1,5 +1,6 @@
 """One row as tokens: an example with labels, or a prompt."""
 
+import bisect
 import itertools
 import os
 from contextlib import suppress
@@ -173,19 +174,20 @@ def _conversation(
         if len(turns) != len(learned):
             raise InputError("a weight of 0 needs a template with one generation block a turn")
         turns = list(itertools.compress(turns, learned))
-    targets = {place for turn in turns for place in _turn_tokens(turn, ids, offsets, source)}
+    starts, ends = sorted(start for start, _ in offsets), sorted(end for _, end in offsets)
+    targets = {place for turn in turns for place in _turn_tokens(turn, ids, starts, ends, source)}
     return ids, targets if assistant_only else set(range(min(targets, default=len(ids)), len(ids)))
 
 
 def _turn_tokens(
-    turn: Turn, ids: list[int], offsets: list[tuple[int, int]], source: Source
+    turn: Turn, ids: list[int], starts: list[int], ends: list[int], source: Source
 ) -> range:
     """The places of a turn's text and of the tokens that end it, up to the one that stops it."""
-    first = sum(end <= turn.start for _, end in offsets)
-    stop = sum(start < turn.end for start, _ in offsets)
+    first = bisect.bisect_right(ends, turn.start)
+    stop = bisect.bisect_left(starts, turn.end)
     if turn.closer_end is None or (stop > first and ids[stop - 1] in source.stop_tokens):
         return range(first, stop)
-    closed = sum(start < turn.closer_end for start, _ in offsets)
+    closed = bisect.bisect_left(starts, turn.closer_end)
     # Some models stop by opening the next turn, hence the one token past the closer.
     for enders, reach in ((source.stop_tokens, closed + 1), (source.tokenizer.added_ids, closed)):
         for place in range(stop, min(reach, len(ids))):

@@ -1,9 +1,11 @@
 """Chat templates, rendered in Jinja's sandbox as transformers renders them."""
 
+import bisect
+import itertools
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import PurePosixPath
@@ -16,11 +18,13 @@ import jinja2.parser
 from treadle.errors import InputError
 from treadle.files import decode, parse_object
 from treadle.model import sandbox
+from treadle.model.excerpts import Excerpt, excerpts
 
 Message = dict[str, Any]
 # Unicode sets these code points aside for a program's internal use.
 _OPEN, _CLOSE, _PROBE = "\ufdd0", "\ufdd1", "\ufdd2\ufdd3"
 _MARKING = "_mark_generations"
+_MARKUP = re.compile(r"<[^<>\s'\"]{1,40}>|\[/?[A-Z_]{2,40}\]|/(?:no_?)?think")
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,11 @@ def find_templates(files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def _shared(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
+    """The length of their common beginning."""
+    if second.startswith(first):
+        return len(first)
+    lengths = range(1, len(first) + 1)
+    return bisect.bisect(lengths, False, key=lambda length: not second.startswith(first[:length]))
 
 
 class ChatTemplate:
@@ -114,6 +122,7 @@ class ChatTemplate:
         self._templates = {key: _compile(text, name) for key, text in used.items()}
         self._variables = {"tools": None, "documents": None, **variables}
         self._has_tags = any("endgeneration" in text for text in used.values())
+        self._markup = sorted({mark for text in used.values() for mark in _MARKUP.findall(text)})
 
     def render(self, chat: Chat, *, prompt: bool = False, marking: bool = False) -> str:
         """With `prompt`, the text ends by opening the assistant's turn."""
@@ -131,10 +140,33 @@ class ChatTemplate:
         if self._has_tags:
             pieces = re.split(f"[{_OPEN}{_CLOSE}]", self.render(chat, marking=True))
             if len(pieces) > 1 and "".join(pieces) == text:
-                ends = [len("".join(pieces[: i + 1])) for i in range(len(pieces))]
+                ends = list(itertools.accumulate(map(len, pieces)))
                 return [Turn(*pair) for pair in zip(ends[::2], ends[1::2], strict=False)]
-        roles = enumerate(message["role"] for message in chat.messages)
-        return [self._locate(chat, text, index) for index, role in roles if role == "assistant"]
+        places = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        turns: list[Turn] = []
+        for place, part in zip(places, excerpts(chat.messages, places, self._markup), strict=True):
+            found = part and self._locate_in(part, chat, text, turns[-1])
+            turns.append(found or self._locate(chat, text, place))
+        return turns
+
+    def _locate_in(self, part: Excerpt, chat: Chat, text: str, previous: Turn) -> Turn | None:
+        """`_locate` renders the whole chat for each turn, and this only an excerpt.
+
+        None unless the excerpt has this turn and the previous one just as `text` has them.
+        """
+        with suppress(InputError):
+            short = chat.having(part.messages)
+            own = self.render(short)
+            anchor = self._swap(short, own, part.previous)[0]
+            turn, shift = self._locate(short, own, part.place), previous.end - anchor.end
+            assert turn.closer_end is not None
+            if (
+                anchor.end <= turn.start
+                and previous.start <= anchor.start + shift
+                and text.startswith(own[anchor.start : turn.closer_end], anchor.start + shift)
+            ):
+                return Turn(turn.start + shift, turn.end + shift, turn.closer_end + shift)
+        return None
 
     def _locate(self, chat: Chat, text: str, index: int) -> Turn:
         """Finds a turn by what changes when its message is swapped for a probe.
@@ -142,25 +174,35 @@ class ChatTemplate:
         Rendering ever longer prefixes would not do: many templates write a turn differently,
         without its reasoning for one, once another follows it.
         """
-        earlier, later = chat.messages[:index], chat.messages[index + 1 :]
-        in_parts = isinstance(chat.messages[index].get("content"), list)
-        content = [{"type": "text", "text": _PROBE}] if in_parts else _PROBE
-        probed = [*earlier, {"role": "assistant", "content": content}]
-        before, found, after = self.render(chat.having(probed + later)).partition(_PROBE)
+        swapped, after = self._swap(chat, text, index)
+        start, closer, earlier = swapped.start, after, chat.having(chat.messages[:index])
+        if index + 1 < len(chat.messages):
+            closer = self.render(chat.having(_probed(chat, index))).partition(_PROBE)[2]
+            closer = closer[: _shared(closer, after)]
+        closer = closer.rstrip() or closer
+        if index:
+            # What the template puts between the prompt and the content is the model's to write.
+            prompt = self.render(earlier, prompt=True)
+            leads = len(prompt) < start and text.startswith(prompt)
+            if leads and prompt != self.render(earlier):
+                start = len(prompt)
+        return Turn(start, swapped.end, max(swapped.end, len(text) - len(after) + len(closer)))
+
+    def _swap(self, chat: Chat, text: str, index: int) -> tuple[Turn, str]:
+        """What of `text` gives way to a probe at `index`, and the text after that probe."""
+        probed = chat.having(_probed(chat, index) + chat.messages[index + 1 :])
+        before, found, after = self.render(probed).partition(_PROBE)
         if not found:
             raise InputError(
                 f"the chat template leaves out the content of message {index + 1}; mark what the "
                 "assistant writes with {% generation %}, or set data.assistant_only_loss=false"
             )
         start = _shared(before, text)
-        end = len(text) - _shared(after[::-1], text[start:][::-1])
-        closer = self.render(chat.having(probed)).partition(_PROBE)[2] if later else after
-        closer = closer[: _shared(closer, after)]
-        closer = closer.rstrip() or closer
-        if earlier:
-            # What the template puts between the prompt and the content is the model's to write.
-            prompt = self.render(chat.having(earlier), prompt=True)
-            opens_turn = prompt != self.render(chat.having(earlier))
-            if opens_turn and text.startswith(prompt, 0, start):
-                start = len(prompt)
-        return Turn(start, end, max(end, len(text) - len(after) + len(closer)))
+        return Turn(start, len(text) - _shared(after[::-1], text[start:][::-1])), after
+
+
+def _probed(chat: Chat, index: int) -> list[Message]:
+    """The messages before `index`, and a probe."""
+    in_parts = isinstance(chat.messages[index].get("content"), list)
+    content = [{"type": "text", "text": _PROBE}] if in_parts else _PROBE
+    return [*chat.messages[:index], {"role": "assistant", "content": content}]
