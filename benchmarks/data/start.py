@@ -25,9 +25,12 @@ RECIPE = {
 }
 # A child's rusage starts from its parent's peak, so the run reports its own.
 RUN = """
-import re, sys, time, treadle.cli
+import re, sys, time, torch
+began = time.process_time()
+import treadle.cli
 assert treadle.cli.main(sys.argv[1:]) == 0
-print(time.process_time(), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(time.process_time() - began, peak)
 """
 
 
@@ -66,7 +69,7 @@ def measure(kind, count):
         began = time.monotonic()
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
         wall, (cpu, peak) = time.monotonic() - began, map(float, done.stdout.split()[-2:])
-        line = f"{wall:5.1f} s, {cpu:5.1f} s of CPU, {peak / 1024:4.0f} MiB"
+        line = f"{wall:5.1f} s, {cpu:5.1f} s of CPU after importing torch, {peak / 1024:4.0f} MiB"
         if kind == "jsonl":
             began = time.process_time()
             with data.open() as lines:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import tracemalloc
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pyarrow.parquet
 import pytest
 from samples import GPT2, LLAMA, chat, grpo_recipe, outcome, read_jsonl, sft_recipe, write_jsonl
 from treadle import Examples, InputError, Source
-from treadle.data import probes, sets
+from treadle.data import columns, probes, sets
 from treadle.data.rows import Rows
 
 # Every fifth prompt is too long for a limit of 8.
@@ -104,6 +105,36 @@ def test_the_start_tokenises_about_a_thousand_rows_however_many_there_are(cli, m
     monkeypatch.setattr(sets, "encode_example", lambda *args: calls.append(1) or encode(*args))
     cli.ok("train", sft_recipe([{"input_ids": [1, n % 9]} for n in range(12_000)]))
     assert 1000 <= len(calls) < 1100
+
+
+def test_the_columns_of_rows_that_are_alike_are_checked_only_now_and_then(cli, monkeypatch):
+    calls, check = [], columns.Naming.columns
+    monkeypatch.setattr(columns.Naming, "columns", lambda *args: calls.append(1) or check(*args))
+    Rows(write_jsonl("a.jsonl", [{"messages": chat(*"abcd"[: 2 + n % 3])} for n in range(5000)]))
+    assert len(calls) < 100
+
+
+def test_checking_rows_in_blocks_finds_what_checking_each_would(cli, monkeypatch):
+    def found(mapping):
+        try:
+            rows = Rows("a.jsonl", columns=mapping)
+        except InputError as error:
+            return str(error)
+        return rows.probes.kinds, rows.columns
+
+    chats = [chat("a"), chat("a", 1), chat("a", "b"), [{"role": ["x"]}], [{"from": "system"}], [1]]
+    texts = ["a", "", json.dumps(chat("a")), '[{"role": ', "[1]", '[["a", "b"]]']
+    values = [*chats, *texts, [], [["a", "b"]], [300], {}, {"a": 1}, None, 0, 1.5, float("nan")]
+    names, rng = [*columns.READ, "Text", "other"], random.Random(0)
+    for _ in range(400):
+        usual = {name: rng.choice(values) for name in rng.sample(names, 3)}
+        changes = [{rng.choice([*usual, "other"]): rng.choice(values)} for _ in range(3)]
+        write_jsonl("a.jsonl", [usual, *(usual | change for change in changes)])
+        mapping = rng.choice([{}, {rng.choice(columns.READ): rng.choice([*usual])}])
+        with monkeypatch.context() as patch:
+            patch.setattr("treadle.data.rows.parse_all", lambda _: None)
+            expected = found(mapping)
+        assert found(mapping) == expected
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz", "utf-16", "json", "csv", "parquet"])

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from samples import chat, write_jsonl
 from treadle import InputError
-from treadle.data import json_files
+from treadle.data import json_files, parquet, records, tables
 from treadle.data.records import MAX_DEPTH, MAX_ROW_BYTES
 from treadle.data.rows import Rows
 
@@ -44,7 +44,7 @@ def read(path):
         ("a.CSV", CSV.replace("prompt,completion", " Prompt ,COMPLETION").encode("utf-16")),
         ("a.csv", ("Report,\n\n" + CSV + ",\n\n").encode()),
         ("a.csv", 'prompt;completion;\n"a, ""b""\u2028c";"é\nd";\n007; x ;\n'.encode()),
-        ("a.csv", ("sep=,\n" + CSV + "\nExported on Monday,\nBy me\n").encode()),
+        ("a.csv", ("sep=,\n" + CSV).encode()),
         ("a.csv", ("\ufeff" + CSV.replace("007", "\ufeffprompt,completion\n007")).encode()),
         ("a.csv", ("Conversations,\n,\n" + CSV).encode()),
         ("a.csv", ("Text\n" + CSV).encode()),
@@ -69,6 +69,52 @@ def test_parquet_gives_the_rows_of_its_jsonl_copy():
     table = pyarrow.Table.from_pylist([{"messages": None, "text": None} | row for row in rows])
     pyarrow.parquet.write_table(table, "a.parquet")
     assert read("a.parquet") == read(write_jsonl("a.jsonl", rows)) == rows
+
+
+def without_nulls(value):
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+TEXTS = st.text('a é😀"\\\n\t\0\x1f\x7f\u2028', max_size=4)
+LEAVES = [
+    (pyarrow.string(), TEXTS),
+    (pyarrow.large_string(), TEXTS),
+    (pyarrow.dictionary(pyarrow.int32(), pyarrow.string()), TEXTS),
+    (pyarrow.int64(), st.integers(-(2**63), 2**63 - 1)),
+    (pyarrow.bool_(), st.booleans()),
+    (pyarrow.float64(), st.floats()),
+    (pyarrow.date32(), st.dates()),
+    (pyarrow.null(), st.none()),
+]
+
+
+def containing(inner):
+    """Each pair is an Arrow type and a strategy for its values."""
+
+    def as_list(make, pair):
+        return make(pair[0]), st.lists(st.none() | pair[1], max_size=3)
+
+    def as_struct(fields):
+        values = st.fixed_dictionaries({name: st.none() | s for name, (_, s) in fields.items()})
+        return pyarrow.struct({name: kind for name, (kind, _) in fields.items()}), values
+
+    lists = st.builds(as_list, st.sampled_from([pyarrow.list_, pyarrow.large_list]), inner)
+    return lists | st.dictionaries(st.sampled_from('ab"é'), inner, min_size=1).map(as_struct)
+
+
+@settings(max_examples=80, deadline=None, derandomize=True)
+@given(st.recursive(st.sampled_from(LEAVES), containing, max_leaves=6), st.data())
+def test_parquet_of_any_schema_has_the_digest_of_what_python_writes(column, data):
+    values = data.draw(st.lists(st.none() | column[1], min_size=1, max_size=7))
+    table = pyarrow.table({"x": pyarrow.array(values, column[0])})
+    rows = map(without_nulls, table.to_pylist())
+    text = "\n".join(json.dumps(row, ensure_ascii=False, default=str) for row in rows)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(parquet, "_BATCH_ROWS", 3):
+        pyarrow.parquet.write_table(table, f"{folder}/a.parquet")
+        Path(folder, "a.jsonl").write_text(text)
+        assert Rows(f"{folder}/a.parquet").digest() == Rows(f"{folder}/a.jsonl").digest()
 
 
 def test_csv_cells_hold_lists_as_json():
@@ -130,11 +176,44 @@ def test_a_generated_task_holds_its_test_rows_out(task):
     assert not prompts("test") & prompts("train")
 
 
-@pytest.mark.parametrize("total", ["Total,49", "TOTAL:,", 'Grand total,"$1,049.50"', ",Sum"])
-def test_a_spreadsheets_total_is_skipped_and_named(total, capsys):
-    Path("a.csv").write_text(f"prompt,answer\nTotal,Gesamt\nTotal of 3 and 4?,7\n{total}\n")
-    assert [row["answer"] for row in read("a.csv")] == ["Gesamt", "7"]
-    assert "a.csv, line 4 is skipped" in capsys.readouterr().err
+def sums(figures, last):
+    lines = [f"q{n};{figure};x" for n, figure in enumerate(figures.split())]
+    Path("a.csv").write_text("\n".join(["prompt;answer;kind", *lines, last, ";;"]))
+    return [row["prompt"] for row in read("a.csv")]
+
+
+@pytest.mark.parametrize(
+    ("figures", "total"),
+    [
+        ("7 42", "Total;49;"),
+        ("$1,000 n/a $49.5", "Grand total:;$1,049.50;"),
+        ("1.000 -0,5", "\nSumme;999,5;"),
+        ("1 " * 9000, "Sum;9000;"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_last_row_that_adds_up_the_others_is_skipped_and_named(figures, total, capsys):
+    assert sums(figures, total) == [f"q{n}" for n in range(len(figures.split()))]
+    assert "is skipped: it is the total of the rows above" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("figures", "last"),
+    [
+        ("7 9", "Sum;15;"),
+        ("", "Total;42;"),
+        ("15", "Sum;15;"),
+        ("0 15", "Sum;15;"),
+        ("7 8", "Sum;15;3"),
+        ("7 8", "TOTAL:;;"),
+        ("7 8", "Subtotal;15;\nq;1;x"),
+        ("7 8", "\nExported on Monday;;\nBy me;;"),
+    ],
+)
+def test_any_other_row_like_a_total_or_a_note_is_kept_and_named(figures, last, capsys):
+    own = [line.partition(";")[0] for line in last.strip().split("\n")]
+    assert sums(figures, last)[len(figures.split()) :] == own
+    assert f"is kept, though '{own[0]}" in capsys.readouterr().err
 
 
 def test_rows_that_only_resemble_a_total_or_a_header_are_data():
@@ -152,10 +231,11 @@ def test_a_line_above_the_header_that_looks_like_data_is_named(capsys):
     assert "line 1" not in notes
 
 
-def test_a_row_with_only_its_first_cell_is_data_unless_it_is_set_off_at_the_end():
+def test_a_row_with_only_its_first_cell_is_data(capsys):
     Path("a.csv").write_text("prompt,answer\n\na,\nb,1\n\nc,\nd,2\ne,\n")
     Path("b.csv").write_text("prompt\na\n\nsum\n\nb\n")
     assert [row["prompt"] for row in read("?.csv")] == [*"abcde", "a", "sum", "b"]
+    assert not capsys.readouterr().err
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)
@@ -165,7 +245,12 @@ def test_a_row_with_only_its_first_cell_is_data_unless_it_is_set_off_at_the_end(
 )
 def test_any_text_comes_back_from_what_python_writes(texts, chunk):
     rows = [{"id": "x", "text": text, "n": "x"} for text in texts]
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(json_files, "_CHUNK", chunk):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(json_files, "_CHUNK", chunk),
+        mock.patch.object(records, "BLOCK_BYTES", chunk),
+        mock.patch.object(tables, "BLOCK_BYTES", chunk),
+    ):
         with Path(folder, "a.csv").open("w", newline="") as file:
             writer = csv.DictWriter(file, rows[0], delimiter=";")
             writer.writeheader()

@@ -14,7 +14,8 @@ from treadle.errors import InputError, brief, suggest
 Columns = dict[str, Any]
 IGNORE = -100  # The label of a token that is no target.
 _FORMS = ("input_ids", "messages", "prompt", "text")  # A row's own, which need no conversion.
-_STRUCTURED = ("messages", "tools", "input_ids", "labels", "attention_mask", "chat_template_kwargs")
+IDS = ("input_ids", "labels", "attention_mask")
+_STRUCTURED = ("messages", "tools", *IDS, "chat_template_kwargs")
 COLUMNS = ("text", "prompt", "completion", *_STRUCTURED)
 _STARTS = (*_FORMS, "conversations", "user", "instruction")
 _QUESTIONS = ("prompt", "user", "instruction")
@@ -80,6 +81,12 @@ class Naming:
             return {*_STARTS} - {*_QUESTIONS}
         return ()
 
+    def read_from(self, given: tuple[str, ...]) -> list[tuple[str, str]]:
+        """For a row with these keys, each name of READ that it has, with its key."""
+        plan = self._plan(given)
+        own = [(name, key) for name, key in plan.keys.items() if name in COLUMNS]
+        return own + [(part, plan.keys[name]) for part, name in plan.parts.items()]
+
     def columns(self, value: Any) -> Columns:
         """Without those that are null, or NaN as pandas writes it."""
         if not isinstance(value, dict):
@@ -123,6 +130,13 @@ class Naming:
             if name not in self.seen:
                 hint = suggest(wanted, available)
                 raise InputError(f"data.columns.{name}: no row has a column {wanted}{hint}")
+
+
+def any_embedded(name: str, texts: Iterable[str]) -> bool:
+    """Whether `Naming.columns` would parse one of these texts in the column `name`."""
+    if name == "prompt":
+        return any(map(_CHAT_AS_TEXT.match, texts))
+    return name in (*_STRUCTURED, "conversations", "history")
 
 
 def embedded(text: str) -> Any:

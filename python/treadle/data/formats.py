@@ -1,4 +1,4 @@
-"""One data file, of whatever format, as a stream of records."""
+"""One data file, of whatever format, as a stream of rows."""
 
 import codecs
 import gzip
@@ -10,10 +10,10 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from treadle.data import json_files
-from treadle.data.records import LineError, Record, serialize
+from treadle.data.records import Block, LineError
 from treadle.data.tables import read_table
 from treadle.errors import InputError
 from treadle.progress import note
@@ -28,11 +28,10 @@ _MARKS = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
 _FREE_JSON = re.compile(r"\[\s*[{\]]|\{[ \t]*[\r\n]")
-_PARQUET_BATCH_BYTES = 1 << 18
-_SKIPS_NAMED = 3
+_DOUBTS_NAMED = 3
 
 
-def read_file(path: Path, names: Collection[str]) -> Iterator[Record]:
+def read_file(path: Path, names: Collection[str]) -> Iterator[Block]:
     """`names` are the columns by which a table's header is known."""
     try:
         with ExitStack() as stack:
@@ -54,7 +53,7 @@ def _head(stream: IO[bytes]) -> bytes:
     return head
 
 
-def _read(path: Path, names: Collection[str], stack: ExitStack) -> Iterator[Record]:
+def _read(path: Path, names: Collection[str], stack: ExitStack) -> Iterator[Block]:
     stream: IO[bytes]
     stream = file = stack.enter_context(path.open("rb"))
     if not file.seekable():
@@ -65,7 +64,9 @@ def _read(path: Path, names: Collection[str], stack: ExitStack) -> Iterator[Reco
         stream = cast("IO[bytes]", stack.enter_context(gzip.GzipFile(fileobj=stream, mode="rb")))
     head, suffix = _head(stream), Path(path.name.lower().removesuffix(".gz")).suffix
     if head.startswith(b"PAR1") or suffix == ".parquet":
-        return _read_parquet(stream, path)
+        from treadle.data.parquet import read_parquet  # pyarrow is slow to load.
+
+        return read_parquet(stream, path)
     for marks, what in _UNREAD.items():
         if head.startswith(marks):
             raise InputError(f"{path} is {what}")
@@ -86,39 +87,14 @@ def _read(path: Path, names: Collection[str], stack: ExitStack) -> Iterator[Reco
 
 def _read_table(
     text: io.TextIOWrapper, names: Collection[str], path: Path, *, tabs: bool
-) -> Iterator[Record]:
+) -> Iterator[Block]:
     count = 0
 
-    def skipped(line: int, why: str) -> None:
+    def doubt(line: int, remark: str) -> None:
         nonlocal count
-        if (count := count + 1) <= _SKIPS_NAMED:
-            note(f"{path}, line {line} is skipped: {why}")
+        if (count := count + 1) <= _DOUBTS_NAMED:
+            note(f"{path}, line {line} {remark}")
 
-    yield from read_table(text, names, tabs=tabs, skipped=skipped)
-    if count > _SKIPS_NAMED:
-        note(f"{path}: {count:,} such lines are skipped in all")
-
-
-def _read_parquet(stream: IO[bytes], path: Path) -> Iterator[Record]:
-    import pyarrow.parquet
-
-    try:
-        # With a buffer, a column is read page by page however large its row group is.
-        file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
-        for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
-            fitting = _PARQUET_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-            size = min(max(fitting, 1), 256)
-            for batch in file.iter_batches(size, row_groups=[index], use_threads=False):
-                for row in batch.to_pylist():
-                    data = serialize(row)
-                    yield 0, serialize(_without_nulls(row)) if b"null" in data else data, None
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise InputError(f"{path}: not a readable Parquet file: {error}") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every struct the fields of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    yield from read_table(text, names, tabs=tabs, doubt=doubt)
+    if count > _DOUBTS_NAMED:
+        note(f"{path}: {count:,} lines in all may not be data")

@@ -1,5 +1,6 @@
 """Rows from JSON: one a line, or laid out freely in an array or one after another."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -10,29 +11,50 @@ from treadle.data.records import (
     MAX_ROW_BYTES,
     TOO_DEEP,
     TOO_LARGE,
+    Block,
     LineError,
-    Record,
     as_bytes,
     bounded_lines,
+    in_blocks,
     syntax_fault,
 )
 
 _BLANK = f"{BOM} \t\r\n\x1a"  # Joined files have marks inside, and DOS ends a file with Ctrl-Z.
+_ASCII_BLANK = _BLANK.encode("ascii", "ignore")
 _CONTENT = re.compile(f"[^{_BLANK}]")
 _CHUNK = 1 << 16
 
 
-def read_lines(text: TextIO, *, in_place: bool) -> Iterator[Record]:
+def read_lines(text: TextIO, *, in_place: bool) -> Iterator[Block]:
     """`in_place` says that the file's bytes are this text in UTF-8."""
-    offset = 0
-    for number, line in enumerate(bounded_lines(text), 1):
-        raw = as_bytes(line)
-        if row := as_bytes(line.strip(_BLANK)):
-            yield number, row, offset + raw.index(row[:1]) if in_place else None
-        offset += len(raw)
+    first, offset = 1, 0
+    for lines in bounded_lines(text, lambda run: as_bytes(run).splitlines(keepends=True)):
+        *starts, offset = itertools.accumulate(map(len, lines), initial=offset)
+        numbers = range(first, first + len(lines))
+        if min(lines)[:1] == max(lines)[:1] == b"{" and not _has_mark(lines):
+            rows = [line.rstrip(_ASCII_BLANK) for line in lines]
+            yield Block(rows, numbers, starts if in_place else None)
+        else:
+            rows = [as_bytes(x.decode(errors="surrogateescape").strip(_BLANK)) for x in lines]
+            places = zip(starts, lines, rows, strict=True)
+            yield Block(
+                list(filter(None, rows)),
+                list(itertools.compress(numbers, rows)),
+                [at + line.index(row[0]) for at, line, row in places if row] if in_place else None,
+            )
+        first += len(lines)
 
 
-def read_values(text: TextIO) -> Iterator[Record]:
+def _has_mark(lines: list[bytes]) -> bool:
+    text, mark = b"".join(lines), BOM.encode()
+    return mark[0] in text and mark in text  # One byte is far quicker to look for.
+
+
+def read_values(text: TextIO) -> Iterator[Block]:
+    return in_blocks(_values(text))
+
+
+def _values(text: TextIO) -> Iterator[tuple[int, bytes]]:
     window = _Window(text)
     while first := window.peek():
         if first != "[":
@@ -83,7 +105,7 @@ class _Window:
         self._move(found.start())
         return found[0]
 
-    def value(self) -> Record:
+    def value(self) -> tuple[int, bytes]:
         while True:
             try:
                 end = self._decode(self._held, self._at)[1]
@@ -101,6 +123,6 @@ class _Window:
                     raise LineError(self.line, syntax_fault(error, column)) from None
             except ValueError:
                 raise LineError(self.line, "not valid JSON: a number is too long") from None
-        record = self.line, as_bytes(self._held[self._at : end]), None
+        record = self.line, as_bytes(self._held[self._at : end])
         self._move(end)
         return record

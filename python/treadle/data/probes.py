@@ -7,9 +7,10 @@ with the extreme ids and sizes stand for those limits.
 
 import heapq
 import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from treadle.data.columns import COLUMNS, IGNORE, Columns
+from treadle.data.columns import COLUMNS, IDS, IGNORE, Columns
 
 _MAX_SHAPES = 4096
 _LARGEST = 16
@@ -22,21 +23,25 @@ class Probes:
         self._largest = [(0, 0)] * _LARGEST  # A heap of sizes and rows.
         self._highest = (0, 0)  # An id and its row.
 
-    def add(self, index: int, row: Columns, size: int) -> None:
+    def add(self, index: int, row: Columns) -> None:
         shape: list[object] = []
         for name, value in row.items():
             if name not in _KNOWN:
                 continue
             if type(value) is not list or not value:
                 shape += name, type(value), not value
-            elif name in ("input_ids", "labels", "attention_mask"):
+            elif name in IDS:
                 shape += name, self._shape_of_ids(index, row, name)
             else:
                 shape += name, _shape_of_chat(value)
         if len(self._shapes) < _MAX_SHAPES:
             self._shapes.setdefault(tuple(shape), index)
-        if size > self._largest[0][0]:
-            heapq.heapreplace(self._largest, (size, index))
+
+    def add_sizes(self, first: int, sizes: Sequence[int]) -> None:
+        if max(sizes) > self._largest[0][0]:
+            for index, size in enumerate(sizes, first):
+                if size > self._largest[0][0]:
+                    heapq.heapreplace(self._largest, (size, index))
 
     def _shape_of_ids(self, index: int, row: Columns, name: str) -> object:
         values, ids = row[name], row.get("input_ids")
@@ -60,12 +65,16 @@ class Probes:
         return [index for size, index in sorted(self._largest, reverse=True) if size]
 
 
+def message_kinds(messages: Iterable[Any]) -> list[object]:
+    return [
+        (m.get("role") or m.get("from"), type(m.get("content", m.get("value"))), len(m))
+        for m in messages
+    ]
+
+
 def _shape_of_chat(messages: list[Any]) -> object:
     try:
-        kinds = [
-            (m.get("role") or m.get("from"), type(m.get("content", m.get("value"))), len(m))
-            for m in messages
-        ]
+        kinds = message_kinds(messages)
         if len(kinds) > 3:
             return kinds[0], frozenset(itertools.pairwise(kinds)), kinds[-1]
         hash(shape := tuple(kinds))

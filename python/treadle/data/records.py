@@ -1,8 +1,8 @@
 """What every format's reader yields, and the limits on a row."""
 
 import json
-from collections.abc import Iterator
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, AnyStr, NamedTuple, TextIO
 
 from pydantic_core import from_json
 
@@ -13,9 +13,18 @@ MAX_DEPTH = 200  # pydantic's parser enforces it.
 TOO_LARGE = f"a row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB"
 TOO_DEEP = f"a value is too deep: the limit is {MAX_DEPTH} levels of nesting"
 BOM = "\ufeff"
+BLOCK_BYTES = 1 << 15
 
-# A row's line (0 if the format has none), its JSON, and that text's offset if the file holds it.
-Record = tuple[int, bytes, int | None]
+
+class Block(NamedTuple):
+    """Neighbouring rows. They travel together, since a call for each would cost most of a start."""
+
+    rows: Sequence[bytes]
+    """As JSON."""
+    lines: Sequence[int]
+    """0 if the format has none."""
+    offsets: Sequence[int] | None = None
+    """Of the rows' text, if the file holds it."""
 
 
 class LineError(InputError):
@@ -25,14 +34,27 @@ class LineError(InputError):
         super().__init__(f"line {line}: {problem}")
 
 
-def bounded_lines(text: TextIO) -> Iterator[str]:
-    """Lines with their ends. An endless one is refused before it fills memory."""
-    number = 0
-    while line := text.readline(MAX_ROW_BYTES + 3):
-        number += 1
-        if len(line) > MAX_ROW_BYTES + 2:
-            raise LineError(number, TOO_LARGE)
-        yield line
+def in_blocks(records: Iterable[tuple[int, bytes]]) -> Iterator[Block]:
+    """Of rows that come one by one, each after its line."""
+    rows, lines, size = [], [], 0
+    for line, row in records:
+        rows.append(row)
+        lines.append(line)
+        if (size := size + len(row)) >= BLOCK_BYTES:
+            yield Block(rows, lines)
+            rows, lines, size = [], [], 0
+    yield Block(rows, lines)
+
+
+def bounded_lines(text: TextIO, split: Callable[[str], list[AnyStr]]) -> Iterator[list[AnyStr]]:
+    """Runs of whole lines. An endless one is refused before it fills memory."""
+    count = 0
+    while start := text.read(BLOCK_BYTES):
+        lines = split(start + text.readline(MAX_ROW_BYTES + 3))
+        count += len(lines)
+        if len(lines[-1]) > MAX_ROW_BYTES + 2:
+            raise LineError(count, TOO_LARGE)
+        yield lines
 
 
 def as_bytes(text: str) -> bytes:
@@ -64,6 +86,16 @@ def parse(data: bytes) -> Any:
         return from_json(data, cache_strings="keys")
     except ValueError as error:
         raise InputError(_diagnose(data, error)) from None
+
+
+def parse_all(rows: Sequence[bytes]) -> list[Any] | None:
+    """None if `parse` would refuse one of them."""
+    if max(map(len, rows)) > MAX_ROW_BYTES:
+        return None
+    try:
+        return [from_json(row, cache_strings="keys") for row in rows]
+    except ValueError:
+        return None
 
 
 def _diagnose(data: bytes, error: ValueError) -> str:

@@ -1,15 +1,18 @@
 """What a data path names (a file, glob, folder, hub data set or task) as one sequence of rows."""
 
+import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from treadle import hub
+from treadle.data.alike import unlike_earlier
 from treadle.data.columns import Columns, Naming
 from treadle.data.formats import read_file
 from treadle.data.probes import Probes
-from treadle.data.records import Record, parse, serialize
+from treadle.data.records import Block, in_blocks, parse, parse_all, serialize
 from treadle.data.store import Store
 from treadle.data.tasks import TASK_PREFIX, generate_rows
 from treadle.errors import InputError
@@ -36,28 +39,37 @@ class Rows:
         self.files: list[Path] = []
         self.probes, self._store, self._naming = Probes(), Store(), Naming(columns or {})
         if name.startswith(TASK_PREFIX):
-            self._index(name, ((0, serialize(row), None) for row in generate_rows(name)))
+            self._index(name, in_blocks((0, serialize(row)) for row in generate_rows(name)))
         elif hub.is_hub_id(name):
             self.files = hub.download_data(name, default_split)
         else:
             self.files = _find(Path(name).expanduser())
         for file in self.files:
-            self._index(str(file), read_file(file, self._naming.headers))
+            with _without_collection():
+                self._index(str(file), read_file(file, self._naming.headers))
         self._store.finish()
         if not len(self):
             raise InputError(f"{name} has no rows")
         self._naming.check_used(parse(self._store.read(0)))
         self.columns, self.sizes = list(self._naming.seen), self._store.sizes
 
-    def _index(self, name: str, records: Iterable[Record]) -> None:
-        store, columns_of, probe = self._store, self._naming.columns, self.probes.add
-        store.begin(name)
-        for index, record in enumerate(records, len(store)):
-            store.add(record)
+    def _index(self, name: str, blocks: Iterable[Block]) -> None:
+        self._store.begin(name)
+        for block in blocks:
+            if block.rows:
+                first = len(self)
+                self._store.add(block)
+                self.probes.add_sizes(first, self._store.sizes[first:])
+                self._check(first, block.rows)
+
+    def _check(self, first: int, rows: Sequence[bytes]) -> None:
+        values = parse_all(rows)
+        for place in unlike_earlier(values, self._naming) if values else range(len(rows)):
             try:
-                probe(index, columns_of(parse(record[1])), len(record[1]))
+                value = values[place] if values else parse(rows[place])
+                self.probes.add(first + place, self._naming.columns(value))
             except InputError as error:
-                raise InputError(f"{store.where(index)}: {error}") from None
+                raise InputError(f"{self._store.where(first + place)}: {error}") from None
 
     def __len__(self) -> int:
         return len(self._store)
@@ -70,6 +82,18 @@ class Rows:
 
     def digest(self) -> bytes:
         return self._store.digest()
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Rows hold no cycles, yet each block of them would set the collector looking for some."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _find(path: Path) -> list[Path]:

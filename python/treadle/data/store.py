@@ -6,6 +6,8 @@ which has no name and so goes with the process.
 
 import bisect
 import hashlib
+import itertools
+import operator
 import os
 import sys
 import tempfile
@@ -17,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from treadle.data.records import Record
+from treadle.data.records import Block
 from treadle.errors import InputError, naming
 
 
@@ -42,22 +44,22 @@ class Store:
         return len(self.sizes)
 
     def begin(self, name: str) -> None:
-        """The records that follow are this file's."""
+        """The blocks that follow are this file's."""
         self._parts.append(_Part(name, len(self)))
 
-    def add(self, record: Record) -> None:
-        line, data, offset = record
-        part = self._parts[-1]
-        if offset is None:
-            offset = self._keep(data)
-            if len(self._lines) > part.first and line == self._lines[-1]:
-                part.shares_lines = True
+    def add(self, block: Block) -> None:
+        rows, lines, offsets = block
+        part, sizes = self._parts[-1], list(map(len, rows))
+        if offsets is None:
+            offsets = list(itertools.accumulate(sizes[:-1], initial=self._keep(b"".join(rows))))
+            previous = self._lines[-1] if len(self) > part.first else None
+            part.shares_lines |= any(map(operator.eq, [previous, *lines], lines))
         elif not part.file:
             part.file = Path(part.name).absolute()
-        self._offsets.append(offset)
-        self._lines.append(line)
-        self._checksums.append(zlib.crc32(data))
-        self.sizes.append(len(data))
+        self._offsets.fromlist(list(offsets))
+        self._lines.fromlist(list(lines))
+        self._checksums.fromlist(list(map(zlib.crc32, rows)))
+        self.sizes.fromlist(sizes)
 
     def _keep(self, data: bytes) -> int:
         try:

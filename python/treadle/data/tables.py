@@ -1,50 +1,63 @@
 """Rows from CSV and TSV, as spreadsheets save them."""
 
 import csv
+import io
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from json.encoder import encode_basestring as quoted
 from typing import NamedTuple, TextIO
 
+from treadle.data import totals
 from treadle.data.columns import fold
 from treadle.data.records import (
+    BLOCK_BYTES,
     BOM,
     MAX_ROW_BYTES,
     TOO_LARGE,
+    Block,
     LineError,
-    Record,
     as_bytes,
     bounded_lines,
 )
 from treadle.errors import brief
 
 _TITLE_LINES = 20
-_FOOTER_LINES = 5
 _HEADER_CHARACTERS = 100_000
-_TOTAL = re.compile(
-    r"((grand|sub)[ -]?)?totals?|sum|(gesamt)?summe|gesamt(ergebnis)?"
-    r"|totaal|totale|合计|合計|итого",
-    re.IGNORECASE,
-)
-_FIGURE = re.compile(r"[-+(]?[$€£]?[\d\s.,']*[$€£%)]?|=.*")
 _TWO_CELLS = re.compile(r'[^,;\t|\s][ "]*[,;\t|][ "]*\w')
-_Cells = tuple[int, list[str]]  # With the line that they start on.
+_Doubt = Callable[[int, str], None]  # Hears of a line that may not be data, and what became of it.
+
+
+class _Run(NamedTuple):
+    """Neighbouring rows."""
+
+    lines: list[int]
+    """Those that they start on."""
+    rows: list[list[str]]
+
+    def add(self, line: int, cells: list[str]) -> None:
+        self.lines.append(line)
+        self.rows.append(cells)
 
 
 def read_table(
-    text: TextIO, names: Collection[str], *, tabs: bool, skipped: Callable[[int, str], None]
-) -> Iterator[Record]:
-    """The header is known by one of `names`. `skipped` hears of lines left out."""
-    lines = (line.removeprefix(BOM) for line in bounded_lines(text))
-    head = list(itertools.islice(lines, _TITLE_LINES))
+    text: TextIO, names: Collection[str], *, tabs: bool, doubt: _Doubt
+) -> Iterator[Block]:
+    """The header is known by one of `names`."""
+    head = list(itertools.islice(_lines(text), _TITLE_LINES))
     if not "".join(head).strip():
         return
     titles, delimiter = _find_header(head, names, tabs)
     # A space after a delimiter is part of the cell, unless the header is typed that way too.
     spaced = 0 < head[titles].count(f"{delimiter} ") == head[titles].count(delimiter)
-    rows = _split(itertools.chain(head[titles:], lines), titles, delimiter, spaced)
-    line, cells = next(rows)
+
+    def split() -> Iterator[_Run]:
+        return _split(itertools.islice(_lines(text), titles, None), titles, delimiter, spaced)
+
+    def all_rows() -> Iterator[list[str]]:
+        return (cells for run in split() for cells in run.rows)
+
+    (line,), (cells,) = next(runs := split())
     header = [name.strip().strip('"') for name in cells]
     folded = [fold(name) for name in header if name]
     if repeated := [name for name in folded if folded.count(name) > 1]:
@@ -52,20 +65,41 @@ def read_table(
     width = max(place for place, name in enumerate(header, 1) if name)
     for number, title in enumerate(head[:titles], 1):
         if sum(bool(cell.strip()) for cell in title.split(delimiter)) >= max(width, 2):
-            skipped(number, f"it is above the header, line {line}")
-    keys = [name and f"{quoted(name)}: " for name in header]
-    for line, cells in _body(rows, header, skipped):
+            doubt(number, f"is skipped: it is above the header, line {line}")
+    for run in _body(runs, header, all_rows, doubt):
+        if set(map(len, run.rows)) != {width}:
+            _check_width(run, width, delimiter)
+        yield Block(_as_json(header[:width], run.rows), run.lines)
+
+
+def _lines(text: TextIO) -> Iterator[str]:
+    def split(run: str) -> list[str]:
+        lines = io.StringIO(run, newline="").readlines()
+        return [line.removeprefix(BOM) for line in lines] if BOM in run else lines
+
+    text.seek(0)
+    return itertools.chain.from_iterable(bounded_lines(text, split))
+
+
+def _check_width(run: _Run, width: int, delimiter: str) -> None:
+    for line, cells in zip(*run, strict=True):
         if len(cells) < width or "".join(cells[width:]).strip():
             raise LineError(
                 line,
                 f"{len(cells)} cells under {width} columns; "
                 f"every row needs every cell, and one that holds {delimiter!r} needs quotes",
             )
-        # Writing the JSON here takes a third of the time that the encoder would.
-        fields = [
-            key + quoted(cell) for key, cell in zip(keys, cells, strict=False) if key and cell
-        ]
-        yield line, as_bytes(f"{{{', '.join(fields)}}}"), None
+
+
+def _as_json(header: list[str], rows: list[list[str]]) -> Sequence[bytes]:
+    """What `serialize` makes of the cells that are not empty, in a fraction of its time."""
+    fields = [
+        [key + quoted(cell) if cell else "" for cell in column]
+        for name, column in zip(header, zip(*rows, strict=False), strict=False)
+        if (key := name and f", {quoted(name)}: ")
+    ]
+    objects = [f"{{{row[2:]}}}" for row in map("".join, zip(*fields, strict=True))]
+    return as_bytes("\n".join(objects)).split(b"\n")
 
 
 class _Header(NamedTuple):
@@ -110,49 +144,68 @@ def _find_header(lines: list[str], names: Collection[str], tabs: bool) -> tuple[
     )
 
 
-def _split(lines: Iterator[str], before: int, delimiter: str, spaced: bool) -> Iterator[_Cells]:
+def _split(lines: Iterator[str], before: int, delimiter: str, spaced: bool) -> Iterator[_Run]:
+    """The first run is the header alone."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = before + 1
+    line, room = before + 1, 0
+    starts, rows = run = _Run([], [])
     try:
         for cells in reader:
-            yield line, cells
+            starts.append(line)
+            rows.append(cells)
             line = before + reader.line_num + 1
+            if (room := room - len("".join(cells)) - len(cells) - 16) < 0:
+                yield run
+                starts, rows = run = _Run([], [])
+                room = BLOCK_BYTES
     except csv.Error as error:
         problem = TOO_LARGE if "field limit" in str(error) else f"not valid CSV: {error}"
         raise LineError(line, f"{problem}; check the quotes") from None
+    if rows:
+        yield run
 
 
 def _body(
-    rows: Iterator[_Cells], header: list[str], skipped: Callable[[int, str], None]
-) -> Iterator[_Cells]:
-    """Without blank rows, repeated headers, totals, and notes set off at the end."""
-    has_columns, set_off, began = sum(map(bool, header)) > 1, False, False
-    held: list[_Cells] = []  # Rows that are a footer, unless data follows.
-    for line, cells in rows:
-        first = cells[0].strip() if cells else ""
-        if began and first and not (set_off or held or first == header[0] or _TOTAL.match(first)):
-            yield line, cells
-            continue
-        filled = [text for cell in cells if (text := cell.strip())]
-        if not filled:
-            set_off = began
-        elif len(filled) <= len(header) and [cell.strip() for cell in cells] == header:
-            continue
-        elif _is_total(filled) and has_columns:
-            skipped(line, f"{brief(filled[0])} looks like a spreadsheet's total")
-        elif len(held) < _FOOTER_LINES and (
-            _is_total(filled) or (set_off and has_columns and filled == [first])
-        ):
-            held.append((line, cells))
-        else:
-            yield from held
-            yield line, cells
-            held, set_off, began = [], False, True
-    for line, cells in held:
-        skipped(line, f"{brief(''.join(cells))} looks like a note under the table")
+    runs: Iterator[_Run],
+    header: list[str],
+    all_rows: Callable[[], Iterator[list[str]]],
+    doubt: _Doubt,
+) -> Iterator[_Run]:
+    """Without blank rows, repeated headers, and a last row that adds up the others."""
+    has_columns, after_blank = sum(map(bool, header)) > 1, False
+    total: tuple[int, list[str]] | None = None  # Held back while it may be the last row.
+    last_note: tuple[int, str] | None = None
 
+    def keep_total(line: int, cells: list[str]) -> None:
+        doubt(line, f"is kept, though {brief(','.join(cells))} may be a spreadsheet's total")
 
-def _is_total(filled: list[str]) -> bool:
-    label = filled[0].rstrip(": ")
-    return bool(_TOTAL.fullmatch(label)) and all(map(_FIGURE.fullmatch, filled[1:]))
+    for run in runs:
+        firsts = {cells[0].strip() if cells else "" for cells in run.rows}
+        if not (total or after_blank or firsts & {"", header[0]} or totals.any_label(firsts)):
+            last_note = None
+            yield run
+            continue
+        kept = _Run([], [])
+        for line, cells in zip(*run, strict=True):
+            stripped = [cell.strip() for cell in cells]
+            if not any(stripped):
+                after_blank = True
+            elif stripped != header:
+                if total:
+                    keep_total(*total)
+                    kept.add(*total)
+                total = (line, cells) if has_columns and totals.resembles(stripped) else None
+                if not total:
+                    kept.add(line, cells)
+                after_blank &= has_columns and not total and not any(stripped[1:])
+                last_note = (last_note or (line, cells[0])) if after_blank else None
+        if kept.rows:
+            yield kept
+    if total and totals.adds_up(total[1], all_rows()):
+        doubt(total[0], "is skipped: it is the total of the rows above")
+    elif total:
+        keep_total(*total)
+        yield _Run([total[0]], [total[1]])
+    elif last_note:
+        doubt(last_note[0], f"is kept, though {brief(last_note[1])} may be a note under the table")
