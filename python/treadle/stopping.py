@@ -24,7 +24,7 @@ _forking = threading.local()
 
 
 class StepGivenUpError(Exception):
-    """A stop was requested before the step in hand had changed a weight."""
+    """A stop was requested during an evaluation, or before a step had changed a weight."""
 
 
 def _default(number: int) -> Callable[..., object] | signal.Handlers:
@@ -137,8 +137,9 @@ class Stop:
             note(f"{name}{who and f' at {who}'}: saving the last whole step{way_out}")
 
     def give_up_if_requested(self, step: int) -> None:
+        """Step 0 is an evaluation, which can always be given up."""
         with self._lock:
-            if self.requested and step > self._committed:
+            if self.requested and not 0 < step <= self._committed:
                 raise StepGivenUpError
 
     def commit_to(self, step: int) -> None:

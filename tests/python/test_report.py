@@ -1,5 +1,7 @@
 """What a run shows of itself: trace.json, tensorboard/ and report.html."""
 
+import json
+import random
 import shutil
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +13,8 @@ from selenium import webdriver
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from treadle.recipe_file import load_recipe
 from treadle.report.bottleneck import find_bottleneck
+from treadle.report.curves import Series
+from treadle.report.page import Report
 
 MARKUP = "</script></pre><script>document.title='x'</script><img src=x><b>&amp; \"é\" {{ 1 }}"
 
@@ -71,6 +75,48 @@ def test_a_report_can_be_made_of_logs_that_are_half_written(cli):
     assert "not a run's folder" in cli.refused("report", ".")
     Path("run/metrics.jsonl").unlink()
     assert "has not finished a step" in cli.refused("report", "run")
+
+
+def bytes_read():
+    return int(Path("/proc/thread-self/io").read_text().split()[1])
+
+
+def test_a_long_runs_report_is_small_and_reads_only_the_newest_of_its_logs(cli):
+    cli.ok("train", grpo_recipe())
+    run, rng = Path("run"), random.Random(0)
+    sample = read_jsonl(run / "samples.jsonl")[0]
+    event = (run / "trace.json").read_text().splitlines()[-2].replace('"save"', '"sample"')
+
+    def log(steps):
+        values = ({"step": n} | dict.fromkeys(("loss", "eval_loss"), rng.random()) for n in steps)
+        for name, lines in {
+            "metrics.jsonl": map(json.dumps, values),
+            "samples.jsonl": (json.dumps(sample | {"step": n, "prompt": f"p{n}."}) for n in steps),
+            "trace.json": (event.replace('"step":2', f'"step":{n}') for n in steps),
+        }.items():
+            with (run / name).open("a") as file:
+                file.writelines(line + "\n" for line in lines)
+
+    log(range(3, 20_000))
+    (report := Report(run)).write()
+    log(range(20_000, 20_010))
+    before = bytes_read()
+    page = report.write().read_text()
+    assert bytes_read() - before < (run / "metrics.jsonl").stat().st_size / 3
+    assert len(page) < 30_000
+    assert page == Report(run).write().read_text()
+    for step in (3, 12_345, 20_009):
+        page = report.write(step).read_text()
+        assert f"p{step}." in page
+        assert f"sample, step {step}:" in page
+
+
+def test_a_curves_points_are_means_of_equal_runs_of_steps():
+    series, values = Series(10), random.Random(0).choices(range(100), k=150)
+    for step, value in enumerate(values):
+        series.add(step, value)
+    expected = [fmean(values[start : start + 16]) for start in range(0, 150, 16)]
+    assert [mean.value for mean in series.means] == pytest.approx(expected)
 
 
 def test_tensorboard_and_the_trace_hold_each_step_once_after_a_resume(cli):

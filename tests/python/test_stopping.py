@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import traces
 import treadle
 from processes import (
     PATIENCE,
@@ -20,7 +21,19 @@ from processes import (
     torchrun,
     wait_until,
 )
-from samples import LLAMA, REWARDS, contents, grpo_recipe, outcome, read_jsonl, sft_recipe
+from samples import (
+    LLAMA,
+    REWARDS,
+    contents,
+    grpo_recipe,
+    outcome,
+    read_jsonl,
+    sft_recipe,
+    token_rows,
+    write_jsonl,
+)
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from treadle.parallel.models import Model
 from treadle.roles.actor import Actor
 from treadle.run.checkpoints import kept_checkpoints
 
@@ -100,8 +113,63 @@ def broken(completion_ids, trainer_state):
 """
     grpo_recipe(rewards=REWARDS + code, grpo={"reward": "rewards.py:broken"}, **SECTIONS)
     stopped = cli.run("train", "recipe.yaml", "data.eval_path=train.jsonl", "train.eval_every=2")
-    assert (stopped.status, "the evaluation is left out" in stopped.err) == (143, True)
+    assert (stopped.status, "evaluation is left until" in stopped.err) == (143, True)
     assert list(kept_checkpoints(Path("run"))) == [len(read_jsonl("run/metrics.jsonl"))] == [2]
+
+
+EVALUATED = ("data.eval_path=held.jsonl", "train.eval_every=3", "train.eval_on_start=true")
+
+
+@pytest.mark.parametrize("step", [0, 3, 6])
+@pytest.mark.parametrize("task", ["sft", "grpo"])
+def test_a_stop_cuts_an_evaluation_short_and_the_resumed_run_makes_it_up(
+    cli, monkeypatch, task, step
+):
+    verb, key = ("evaluate", "eval_loss") if task == "sft" else ("sample", "eval_reward")
+    (sft_recipe if task == "sft" else grpo_recipe)(**SECTIONS)
+    write_jsonl("held.jsonl", token_rows(24))
+    overrides, real = (*EVALUATED, "train.micro_batch_tokens=16"), getattr(Model, verb)
+
+    def signalling(model, *args, **options):
+        if model.version == step and not options.get("step"):
+            calls.append(signal.raise_signal(signal.SIGTERM))
+        return real(model, *args, **options)
+
+    for _ in range(2):  # The second stop comes while the first one's evaluation is made up.
+        with monkeypatch.context() as patch:
+            patch.setattr(Model, verb, signalling)
+            calls = []
+            stopped = cli.run("train", "recipe.yaml", *overrides)
+        assert (stopped.status, len(calls)) == (143, 1)
+        if step:
+            assert_stopped_after(step, stopped.err)
+    assert_resumes_as_unbroken(cli, *overrides)
+    board = EventAccumulator("run/tensorboard").Reload()
+    assert [event.step for event in board.Scalars(key)] == [3, 6]
+    assert [event.step for event in board.Scalars("loss")] == [1, 2, 3, 4, 5, 6]
+    assert [span.args["step"] for span in traces.read_spans("run", "evaluation")] == [1, 3, 6]
+    assert "held out, step 6" in Path("run/report.html").read_text()
+    assert "nothing is left" in cli.ok("train", "recipe.yaml", *overrides).err
+
+
+def test_a_stop_cuts_short_an_evaluation_whose_sampler_is_apart(cli):
+    code = """
+import pathlib, signal
+def stopping(completion_ids, trainer_state):
+    if trainer_state.global_step == 3 and not pathlib.Path("signalled").exists():
+        pathlib.Path("signalled").touch()
+        signal.raise_signal(signal.SIGINT)
+        return [0] * len(completion_ids)
+    return evens(completion_ids)
+"""
+    grpo = {"reward": "rewards.py:stopping", "rollout_micro_batch": 1}
+    grpo_recipe(rewards=REWARDS + code, grpo=grpo, **SECTIONS)
+    write_jsonl("held.jsonl", token_rows(24))
+    assert_stopped_after(3, cli.run("train", "recipe.yaml", APART, *EVALUATED).err)
+    cli.ok("train", "recipe.yaml", APART, *EVALUATED)
+    cli.ok("train", "recipe.yaml", *EVALUATED, "output=whole")
+    resumed, whole = (read_jsonl(f"{run}/metrics.jsonl") for run in ("run", "whole"))
+    assert resumed[2]["eval_reward"] == whole[2]["eval_reward"] > 0
 
 
 def test_a_program_is_interrupted_after_the_save_and_keeps_its_own_handler(cli, monkeypatch):

@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from treadle.report.page import write_report
+from treadle.report.page import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,4 +10,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    print(write_report(args.run.expanduser(), args.step))
+    print(Report(args.run.expanduser()).write(args.step))

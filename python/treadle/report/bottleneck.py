@@ -6,7 +6,7 @@ from statistics import median
 from treadle.recipe import Recipe
 from treadle.report.logs import Record, number
 
-_RECENT_STEPS = 20
+RECENT_STEPS = 20
 _BUSY = 0.75  # A role that works for less of the step than this is mostly kept waiting.
 _IDLE_PIPELINE = 0.2
 
@@ -20,7 +20,7 @@ class Bottleneck:
 
 
 def find_bottleneck(recipe: Recipe, metrics: list[Record]) -> Bottleneck:
-    recent = (metrics[1:] or metrics)[-_RECENT_STEPS:]  # The first step compiles and warms up.
+    recent = (metrics[1:] or metrics)[-RECENT_STEPS:]  # The first step compiles and warms up.
 
     def typical(key: str) -> float:
         return median([number(line, key) or 0.0 for line in recent])

@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from statistics import fmean
 
-from treadle.report.logs import Event, Record, number
+from treadle.report.curves import Curve, Mean
+from treadle.report.logs import Event
 
-_MOST_POINTS = 300
 # The spans that a timeline shows, each with the kind of work that gives it its colour.
 _KINDS = {
     "sample": "sampling",
@@ -53,26 +52,26 @@ class Lanes:
     kinds: list[str]
 
 
-def chart(title: str, key: str, metrics: list[Record]) -> Chart | None:
-    def series(name: str) -> list[tuple[float, float]]:
-        return [(line["step"], y) for line in metrics if (y := number(line, name)) is not None]
-
-    if not (values := series(key)):
+def chart(title: str, curve: Curve) -> Chart | None:
+    if curve.last is None:
         return None
-    held_out = [(x - 1, y) for x, y in series(f"initial_eval_{key}")] + series(f"eval_{key}")
-    size = math.ceil(len(values) / _MOST_POINTS)
-    runs = (values[start : start + size] for start in range(0, len(values), size))
-    points = [(fmean(x for x, _ in run), fmean(y for _, y in run)) for run in runs]
-    xs, ys = zip(*points, *held_out, strict=True)
+    points = [(mean.step, mean.value) for mean in curve.trained.means]
+    held_out = curve.initial.means + curve.held_out.means
+    xs, ys = zip(*points, *((mean.step, mean.value) for mean in held_out), strict=True)
     x, y = _Axis(min(xs), max(xs), least_tick=1), _Axis(min(ys), max(ys))
     return Chart(
         title,
-        values[-1][1],
+        curve.last,
         [(x.place(a), 100 - y.place(b)) for a, b in points],
-        [(x.place(a), 100 - y.place(b), f"held out, step {a}: {b:.4g}") for a, b in held_out],
+        [(x.place(mean.step), 100 - y.place(mean.value), _label(mean)) for mean in held_out],
         x.ticks(),
         [(100 - place, label) for place, label in y.ticks()],
     )
+
+
+def _label(mean: Mean) -> str:
+    steps = f"step {mean.first}" if mean.size == 1 else f"steps {mean.first} to {mean.last}"
+    return f"held out, {steps}: {mean.value:.4g}"
 
 
 def lanes(events: list[Event], step: int) -> Lanes | None:

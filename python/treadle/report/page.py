@@ -1,6 +1,8 @@
 """Puts the page together. The template escapes every value, so a sample's text stays text."""
 
 import json
+from collections import deque
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,8 @@ from treadle.errors import InputError, naming
 from treadle.files import writing_file
 from treadle.recipe_file import load_recipe
 from treadle.report import figures, logs
-from treadle.report.bottleneck import find_bottleneck
+from treadle.report.bottleneck import RECENT_STEPS, find_bottleneck
+from treadle.report.curves import Curve
 from treadle.run.folder import is_run
 
 _CURVES = {
@@ -26,43 +29,63 @@ _CURVES = {
 _SAMPLES_SHOWN = 3
 
 
-def write_report(run: Path, step: int | None = None) -> Path:
-    """The timeline and the samples are those of `step`, by default the last."""
-    with naming(run):
-        if not is_run(run):
-            raise InputError("it is not a run's folder")
-        if not (metrics := logs.read_metrics(run)):
-            raise InputError("the run has not finished a step yet")
-    last = metrics[-1]["step"]
-    if step is not None and not 1 <= step <= last:
-        raise InputError(f"--step {step}: {run} has steps 1 to {last}")
-    recipe, step = load_recipe(run / "recipe.yaml"), step or last
-    for line in metrics:
-        if seconds := logs.number(line, "step_time"):
-            line["tokens_per_second"] = (logs.number(line, "step_tokens") or 0) / seconds
-    reach = recipe.grpo.max_staleness + 1
+class Report:
+    """Keeps the curves, so that each `write` reads only what was logged since the last."""
+
+    def __init__(self, run: Path) -> None:
+        self._run, self._tail = run, logs.MetricsTail(run)
+        self._curves = {title: Curve(key) for key, title in _CURVES.items()}
+        self._recent: deque[logs.Record] = deque(maxlen=RECENT_STEPS + 1)
+
+    def write(self, step: int | None = None) -> Path:
+        """The timeline and the samples are those of `step`, by default the last."""
+        run = self._run
+        with naming(run):
+            if not is_run(run):
+                raise InputError("it is not a run's folder")
+            self._catch_up()
+            if not self._recent:
+                raise InputError("the run has not finished a step yet")
+        last = self._recent[-1]["step"]
+        if step is not None and not 1 <= step <= last:
+            raise InputError(f"--step {step}: {run} has steps 1 to {last}")
+        recipe, step = load_recipe(run / "recipe.yaml"), step or last
+        reach = recipe.grpo.max_staleness + 1
+        text = _template().render(
+            name=run.resolve().name,
+            recipe=recipe,
+            step=step,
+            last=last,
+            bottleneck=find_bottleneck(recipe, list(self._recent)),
+            charts=[chart for pair in self._curves.items() if (chart := figures.chart(*pair))],
+            lanes=figures.lanes(logs.read_events(run, range(step - reach, step + reach + 1)), step),
+            samples=_extremes(logs.read_samples(run, step)),
+        )
+        with writing_file(path := run / "report.html") as file:
+            file.write(text.encode(errors="replace").decode())
+        return path
+
+    def _catch_up(self) -> None:
+        for line in self._tail.read():
+            if seconds := logs.number(line, "step_time"):
+                line["tokens_per_second"] = (logs.number(line, "step_tokens") or 0) / seconds
+            self._recent.append(line)
+            for curve in self._curves.values():
+                curve.add(line)
+
+
+def _extremes(logged: list[logs.Record]) -> dict[str, list[logs.Record]]:
     distinct = {
         repr((sample.get("prompt_ids"), sample.get("completion_ids"), reward)): sample
-        for sample in logs.read_samples(run, step)
+        for sample in logged
         if (reward := logs.number(sample, "reward")) is not None
     }
     samples = sorted(distinct.values(), key=lambda sample: sample["reward"], reverse=True)
     count = min(_SAMPLES_SHOWN, (len(samples) + 1) // 2)
-    text = _template().render(
-        name=run.resolve().name,
-        recipe=recipe,
-        step=step,
-        last=last,
-        bottleneck=find_bottleneck(recipe, metrics),
-        charts=[c for key, title in _CURVES.items() if (c := figures.chart(title, key, metrics))],
-        lanes=figures.lanes(logs.read_events(run, range(step - reach, step + reach + 1)), step),
-        samples={"Best": samples[:count], "Worst": samples[::-1][:count]} if samples else {},
-    )
-    with writing_file(path := run / "report.html") as file:
-        file.write(text.encode(errors="replace").decode())
-    return path
+    return {"Best": samples[:count], "Worst": samples[::-1][:count]} if samples else {}
 
 
+@cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"readable": _readable, "short": _short}

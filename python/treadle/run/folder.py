@@ -1,15 +1,16 @@
 """A run's folder: the lock that keeps a second writer out, and the logs."""
 
 import fcntl
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from treadle.errors import InputError, naming
-from treadle.files import json_line, remove_leftovers, sync
+from treadle.files import json_line, remove_leftovers, sync, writing_file
 from treadle.progress import note
 
 STATE = "run_state.json"
@@ -66,6 +67,22 @@ def append_log(path: Path, step: int, records: Iterable[dict[str, Any]]) -> None
     if text := "".join(json_line({"step": step} | record | {"step": step}) for record in records):
         with naming(f"cannot write {path}"), path.open("a", encoding="utf-8") as log:
             log.write(text)
+
+
+def logged_metrics(folder: Path, step: int) -> dict[str, Any] | None:
+    beginning = b'{"step": %d,' % step
+    with suppress(OSError, ValueError), (folder / "metrics.jsonl").open("rb") as log:
+        for line in log:
+            if line.startswith(beginning):
+                return dict(json.loads(line))
+    return None
+
+
+def replace_metrics(folder: Path, metrics: dict[str, Any]) -> None:
+    """Of the step that they name. The log is written anew, so that a crash cannot tear a line."""
+    path, beginning = folder / "metrics.jsonl", f'{{"step": {metrics["step"]},'
+    with path.open(encoding="utf-8", errors="replace") as old, writing_file(path) as new:
+        new.writelines(json_line(metrics) if line.startswith(beginning) else line for line in old)
 
 
 def sync_logs(folder: Path) -> None:

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from treadle import engine
 from treadle.data.rows import Rows
@@ -21,6 +20,8 @@ from treadle.run.timeline import ACTOR
 
 
 class Grpo:
+    eval_metric = "eval_reward"
+
     def __init__(
         self, recipe: Recipe, source: Source, rows: Rows, eval_rows: Rows | None, pools: Pools
     ) -> None:
@@ -100,12 +101,12 @@ class Grpo:
         self._placement.sync(step)
         return updates
 
-    def evaluate(self, state: TrainerState) -> dict[str, Any]:
-        if not self._held_out:
-            return {}
+    def evaluate(self, state: TrainerState) -> float | None:
+        assert self._held_out
         remaining, done = iter(self._held_out), 0
         rewards: list[float | None] = []
         while prompts := list(itertools.islice(remaining, self._recipe.train.batch_size)):
+            self._actor.stop.give_up_if_requested(0)
             # No training step is number 0, and every evaluation draws the same random numbers.
             batch = self._stream.issue(prompts, 0, state, done)
             for micro in batch:
@@ -113,7 +114,7 @@ class Grpo:
             rewards += itertools.chain(*self._advantages(batch).rewards)
             done += len(prompts)
         self._held_out.report()
-        return {"eval_reward": mean(rewards)}
+        return mean(rewards)
 
     def _advantages(self, batch: Sequence[MicroBatch]) -> engine.RewardStats:
         grpo, groups = self._recipe.grpo, [group for micro in batch for group in micro.groups]

@@ -17,7 +17,7 @@ from treadle.parallel.team import Team
 from treadle.progress import note, progress
 from treadle.recipe import Recipe
 from treadle.recipe_file import recipe_text
-from treadle.report.page import write_report
+from treadle.report.page import Report
 from treadle.rewards.calls import TrainerState
 from treadle.roles.actor import Actor
 from treadle.run import checkpoints, folder
@@ -42,6 +42,7 @@ class Loop:
         self._recipe, self._source, self._task, self._team = recipe, source, task, team
         self._output, self._stop, settings = Path(recipe.output), stop, recipe.train
         self._checkpoint, self._state = self._resume()
+        self._page = Report(self._output)
         self._saved_step, kept = self._state.step, checkpoints.kept_checkpoints(self._output)
         self._damaged = {path for step, path in kept.items() if step > self._saved_step}
         self._state.export_dtype = recipe.model.export_dtype
@@ -73,7 +74,8 @@ class Loop:
     def finish(self) -> Path | None:
         """Takes the remaining steps and returns the last checkpoint, or None if it was stopped."""
         state, output = self._state, self._output
-        if state.step == self._steps:
+        unevaluated = self._unevaluated()
+        if state.step == self._steps and not unevaluated:
             note(f"{output} is already at step {state.step}; nothing is left to train")
             self._rewind()  # The last start may have been killed just after it saved.
             self._report()
@@ -82,12 +84,13 @@ class Loop:
         with writing_file(output / "recipe.yaml") as file:
             file.write(recipe_text(self._recipe.model_copy(update={"output": "."})))
         actor = Actor(model, trainer, self._rewind(), self._stored_weights, self._stop)
-        board = Board(output / "tensorboard", state.step)
         with self._task.running(actor):
             self._stop.cancel = model.shared.local.cancel
             self._stop.defer()
             with suppress(StepGivenUpError):
-                self._take_steps(actor, board)
+                if unevaluated:
+                    self._evaluate_late(actor.timeline, unevaluated)
+                self._take_steps(actor)
             if state.step > self._saved_step:
                 self._save(actor)
         self._stop.cancel = None
@@ -96,8 +99,26 @@ class Loop:
         note(f"stopped after step {state.step} of {self._steps}; the same command resumes the run")
         return None
 
-    def _take_steps(self, actor: Actor, board: Board) -> None:
+    def _unevaluated(self) -> dict[str, Any] | None:
+        """The metrics of the checkpoint's step, if a stop came before its evaluation ended."""
+        recipe, step = self._recipe, self._state.step
+        if not (step and recipe.data.eval_path and self._is_due(recipe.train.eval_every)):
+            return None
+        metrics = folder.logged_metrics(self._output, step)
+        return None if not metrics or self._task.eval_metric in metrics else metrics
+
+    def _evaluate_late(self, timeline: Timeline, metrics: dict[str, Any]) -> None:
+        step, metrics = self._state.step, metrics | self._evaluate(timeline)
+        # The log comes last: until it has the figure, the next start does all of this again.
+        numbers = {key: value for key, value in metrics.items() if key != "step"}
+        Board(self._output / "tensorboard", step - 1).add(step, numbers)
+        timeline.write(step)
+        folder.replace_metrics(self._output, metrics)
+        self._report()
+
+    def _take_steps(self, actor: Actor) -> None:
         recipe, state, output = self._recipe, self._state, self._output
+        board = Board(output / "tensorboard", state.step)
         with progress("step", self._steps, state.step) as display:
             while state.step < self._steps and not self._stop.requested:
                 with naming(f"step {state.step + 1}"):
@@ -130,7 +151,7 @@ class Loop:
 
     def _report(self) -> None:
         try:
-            write_report(self._output)
+            self._page.write()
         except (InputError, OSError) as error:
             note(f"going on without report.html: {error}")
 
@@ -202,13 +223,10 @@ class Loop:
         try:
             with timeline.span("evaluation", max(state.step, 1)):
                 measured = self._task.evaluate(self._public_state(state.step, state.position))
-        except InputError as error:
-            if not self._stop.requested:
-                raise
-            # The signal also ends a reward function's processes, but the weights are whole.
-            note(f"after {state.step} steps: the evaluation is left out: {error}")
-            return {}
-        metrics = {prefix + key: value for key, value in measured.items()}
+        except InputError:
+            self._stop.give_up_if_requested(0)  # The signal may be what broke it.
+            raise
+        metrics = {prefix + self._task.eval_metric: measured}
         note(f"after {state.step} steps: {_show(metrics, list(metrics))}")
         return metrics
 
@@ -249,8 +267,13 @@ class Loop:
         for reason in {update.skipped for update in result.updates if update.skipped}:
             metrics["skipped"] = reason
             note(f"step {state.step}: an update was skipped, because {_SKIP_REASONS[reason]}")
-        final = self._evaluate(timeline) if self._is_due(settings.eval_every) else {}
-        return metrics | initial | final, result.samples
+        metrics |= initial
+        if self._is_due(settings.eval_every):
+            try:
+                metrics |= self._evaluate(timeline)
+            except StepGivenUpError:
+                note(f"after {state.step} steps: the evaluation is left until the run resumes")
+        return metrics, result.samples
 
     def _account_for_time(
         self, actor: Actor, updates: Sequence[engine.StepStats]

@@ -1,26 +1,27 @@
 """Supervised fine-tuning."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from treadle.data.rows import Rows
 from treadle.data.sets import Examples
+from treadle.engine import Example
 from treadle.model.source import Source
 from treadle.recipe import Recipe
 from treadle.rewards.calls import TrainerState
 from treadle.roles.actor import Actor
 from treadle.run.task import Batch, StepResult
 
-_EVAL_ROWS_AT_ONCE = 256
-
 
 class Sft:
+    eval_metric = "eval_loss"
+
     def __init__(self, recipe: Recipe, source: Source, rows: Rows, eval_rows: Rows | None) -> None:
         self.data = Examples.for_run(recipe, rows, source)
         self._held_out = Examples.for_run(recipe, eval_rows, source) if eval_rows else None
         self._budget = recipe.train.micro_batch_tokens
+        row_tokens = recipe.data.pack_length or sum(self.data.lengths) // len(self.data.lengths)
+        self._step_tokens = recipe.train.batch_size * row_tokens
 
     @contextmanager
     def running(self, actor: Actor) -> Iterator[None]:
@@ -33,12 +34,26 @@ class Sft:
         update = self._actor.optim_step(lr)
         return StepResult([update], update.tokens, {"step_target_tokens": update.target_tokens})
 
-    def evaluate(self, state: TrainerState) -> dict[str, Any]:
-        if not self._held_out:
-            return {}
-        total, count, remaining = 0.0, 0, iter(self._held_out)
-        while examples := list(itertools.islice(remaining, _EVAL_ROWS_AT_ONCE)):
+    def evaluate(self, state: TrainerState) -> float | None:
+        assert self._held_out
+        total, count = 0.0, 0
+        for examples in _runs(self._held_out, max(self._step_tokens, self._budget)):
+            self._actor.stop.give_up_if_requested(0)
             loss, targets = self._model.evaluate(examples, micro_batch_tokens=self._budget)
             total, count = total + loss, count + targets
         self._held_out.report()
-        return {"eval_loss": total / count if count else None}
+        return total / count if count else None
+
+
+def _runs(examples: Iterable[Example], tokens: int) -> Iterator[list[Example]]:
+    """Each has at most so many tokens, or else one row."""
+    run: list[Example] = []
+    room = tokens
+    for example in examples:
+        if (length := len(example.ids)) > room and run:
+            yield run
+            run, room = [], tokens
+        run.append(example)
+        room -= length
+    if run:
+        yield run

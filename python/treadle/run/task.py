@@ -34,14 +34,16 @@ class StepResult:
 
 
 class Task(Protocol):
+    eval_metric: str
+
     @property
     def data(self) -> Dataset[Any]: ...
     def running(self, actor: Actor) -> AbstractContextManager[None]: ...
     def step(self, batches: Iterator[Batch], lr: float) -> StepResult:
         """Trains on the first of the run's remaining `batches`, and may begin on the next."""
 
-    def evaluate(self, state: TrainerState) -> dict[str, Any]:
-        """The metrics of data.eval_path, if it is set."""
+    def evaluate(self, state: TrainerState) -> float | None:
+        """On data.eval_path. It gives up at a stop, within about the time of a step."""
 
 
 def mean(values: Sequence[float | None]) -> float | None:
