@@ -6,6 +6,7 @@ pickled. Timeouts are in seconds and raise TimeoutError. docs/channels.md has th
 """
 
 import dataclasses
+import numbers
 import types
 import typing
 from contextlib import suppress
@@ -52,6 +53,16 @@ class Options:
     secret: str = field(default="", repr=False)
     """Both ends prove that they know it. It never travels."""
     tls: Credentials | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("timeout", "spin", "queue_bytes", "max_message_bytes"):
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Real) or not 0 <= float(value) < 2**62:
+                raise InputError(f"{name}={value!r} should be a finite number of at least 0")
+            if name.endswith("bytes"):
+                object.__setattr__(self, name, int(float(value)))
+        if not isinstance(self.secret, str | bytes) or not isinstance(self.tls, Credentials | None):
+            raise InputError("secret should be a str, and tls Credentials or None")
 
 
 class SenderStatus(NamedTuple):

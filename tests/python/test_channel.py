@@ -134,6 +134,9 @@ def test_mistaken_settings_are_input_errors():
         serve("tcp:0.0.0.0:0", int)
     with pytest.raises(InputError, match="queue_bytes=-1"):
         serve("local", int, options=Options(queue_bytes=-1))
+    with pytest.raises(InputError, match="timeout=None"):
+        Options(timeout=None)
+    serve("local", int, options=Options(queue_bytes=1e6)).close()
     with pytest.raises(InputError, match="no number of seconds"):
         serve("local", int).recv(float("nan"))
     with pytest.raises(InputError, match="no replies"):

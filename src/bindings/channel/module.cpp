@@ -65,11 +65,7 @@ auto wait(Time deadline, const char* complaint, const Attempt& attempt) {
 }
 
 Options to_options(py::handle options) {
-  const auto bytes = [&](const char* name) {
-    const auto value = options.attr(name).cast<int64_t>();
-    if (value < 0) throw InputError("{}={} is negative", name, value);
-    return static_cast<uint64_t>(value);
-  };
+  const auto bytes = [&](const char* name) { return options.attr(name).cast<uint64_t>(); };
   Options out{.timeout = to_duration(options.attr("timeout").cast<double>()),
               .spin = to_duration(options.attr("spin").cast<double>()),
               .queue_bytes = bytes("queue_bytes"),
