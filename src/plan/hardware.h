@@ -15,7 +15,6 @@ struct Hardware {
   double sparse_rate = 1;     // Over selected keys.
   double memory_rate = 1;     // In bytes a second.
   double op_seconds = 0;      // To start any op.
-  int activation_bytes = 4;   // Of an element that the graph types as f32.
 
   double memory_bytes = 0;    // For each rank.
   double reserved_bytes = 0;  // Of those, what the process takes without any tensor.

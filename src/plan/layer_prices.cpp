@@ -21,7 +21,7 @@ LayerPrices::LayerPrices(const ModelDefinition& model, const Partition& partitio
       layers_(model.num_layers),
       prices_(model.num_layers + 1 - Scope::kEmbedding),
       boundary_bytes_(batches.mean.tokens / mesh_.cp * model.graph.type(model.hidden).width() *
-                      hardware.activation_bytes) {
+                      dtype_bytes(model.graph.type(model.hidden).dtype())) {
   const PricedGraph priced(graph, batches.mean.sizes(mesh_.cp), hardware);
   const double fullness = batches.fullest.tokens / batches.mean.tokens;
   const std::vector<Node>& nodes = graph.nodes();

@@ -108,7 +108,7 @@ void Cost::add(const Cost& other, double times) {
 PricedGraph::PricedGraph(const Graph& graph, Sizes sizes, const Hardware& hardware)
     : nodes_(graph.nodes().size()), values_(graph.num_values()) {
   bind_routed_rows(graph, sizes);
-  find_storage(graph, sizes, hardware);
+  find_storage(graph, sizes);
   std::vector<double> released(nodes_.size() + 1);
   double held = 0;
   for (size_t i = 0; i < nodes_.size(); ++i) {
@@ -150,7 +150,7 @@ PricedGraph::PricedGraph(const Graph& graph, Sizes sizes, const Hardware& hardwa
   }
 }
 
-void PricedGraph::find_storage(const Graph& graph, const Sizes& sizes, const Hardware& hardware) {
+void PricedGraph::find_storage(const Graph& graph, const Sizes& sizes) {
   const auto read = [&](Value value, size_t at) {
     ++values_[value.id].readers;
     if (const int owner = values_[value.id].owner; owner >= 0) values_[owner].last_read = at;
@@ -160,9 +160,8 @@ void PricedGraph::find_storage(const Graph& graph, const Sizes& sizes, const Har
     for (Value input : node.inputs) read(input, i);
     for (Value output : node.outputs) {
       const Type type = graph.type(output);
-      const bool is_activation = type.dtype() == DType::f32 && !node.as<ops::Parameter>();
       Storage& storage = values_[output.id];
-      storage.bytes = is_activation ? hardware.activation_bytes : dtype_bytes(type.dtype());
+      storage.bytes = dtype_bytes(type.dtype());
       for (const Dim& dim : type.dims()) storage.bytes *= dim.size(sizes);
       storage.last_read = i;
       if (is_view(node)) {
@@ -178,7 +177,8 @@ void PricedGraph::find_storage(const Graph& graph, const Sizes& sizes, const Har
     Storage& storage = values_[node.inputs[0].id];
     storage.is_gradient = storage.readers == 1;
     // It is read and written, in fp32.
-    if (storage.is_gradient) storage.bytes *= 2.0 * sizeof(float) / hardware.activation_bytes;
+    if (storage.is_gradient)
+      storage.bytes *= 2.0 * sizeof(float) / dtype_bytes(graph.type(node.inputs[0]).dtype());
   }
 }
 

@@ -53,7 +53,7 @@ class PricedGraph {
     bool is_gradient = false;  // Its kernel adds it straight into a parameter's gradient.
   };
 
-  void find_storage(const Graph& graph, const Sizes& sizes, const Hardware& hardware);
+  void find_storage(const Graph& graph, const Sizes& sizes);
   double bytes_moved(const Node& node, const Types& in, const Sizes& sizes) const;
   double message_bytes(const Node& node) const;
 

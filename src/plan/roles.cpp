@@ -116,8 +116,7 @@ void run_schedule(RolePlan& plan, const std::vector<StagePrice>& prices, StepKin
 }
 
 // Adds the reduction of the gradients, the optimizer and the gathering of the weights.
-double add_update(RankPlan& rank, const Update& update, Hardware hardware) {
-  hardware.activation_bytes = sizeof(float);
+double add_update(RankPlan& rank, const Update& update, const Hardware& hardware) {
   Memory& memory = rank.memory;
   Cost cost;
   for (const Graph* graph : {&update.scatter_gradients, &update.sum_over_tp,
@@ -241,7 +240,7 @@ RolePlan plan_sampling(const ModelDefinition& model, const Partition& partition,
     programs.push_back(compile_decoding(graph, partition, first_rank(plan.mesh, place)));
     double& bytes = slot_bytes.emplace_back();
     for (const CacheInput& cache : programs.back().caches) {
-      bytes += cache.type.width() * hardware.activation_bytes;
+      bytes += cache.type.width() * dtype_bytes(cache.type.dtype());
     }
   }
 

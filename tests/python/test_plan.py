@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -210,6 +211,21 @@ def test_the_graph_comes_with_its_collectives(cli):
     assert "// stage 1" in last
     assert "// stage 0" not in last
     assert "all_reduce{tp}" in last
+
+
+def test_a_gpu_is_planned_with_the_dtypes_that_it_would_run(cli):
+    recipe = medium()
+    assert re.search(r"bf16\[tokens,\d+\] = linear", cli.ok("plan", recipe, "--graph").out)
+    on_cpu = cli.ok("plan", recipe, "--graph", "cluster.gpu=null", "model.dtype=bfloat16").out
+    assert "bf16[tokens" not in on_cpu
+
+
+def test_a_slurm_job_is_warned_in_time_to_end_its_step(cli):
+    found = plan(cli, "glm5.2-sft-h100", "--slurm")
+    assert int(re.search(r"--signal=TERM@(\d+)", found["slurm"])[1]) > found["step_time"] + 60
+    assert "would book GPUs" in cli.refused(
+        "plan", "glm5.2-sft-h100", "--slurm", "train.device=cpu"
+    )
 
 
 def test_a_slurm_script_hands_over_every_value_as_it_was_given(cli, monkeypatch):

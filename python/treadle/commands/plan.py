@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
     _check(args, recipe.cluster.gpu)
+    if args.slurm and recipe.cluster.gpu and recipe.train.device == "cpu":
+        raise InputError("--slurm would book GPUs for train.device=cpu; set cluster.gpu=null")
     subject, gpu, dtype = Subject.of(recipe), recipe.cluster.gpu, recipe.model.dtype
     ranks = world_size(recipe)
     # A layout that the model refuses is refused before the machine is measured.

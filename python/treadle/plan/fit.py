@@ -90,7 +90,7 @@ def _this_machine(recipe: Recipe, source: Source) -> Hardware:
         return replace(here, reserved_bytes=local.resident_bytes())
     (name, memory), like = describe_gpu(), read_gpu("h100", "bfloat16")
     if recipe.model.dtype == "float32":
-        like = replace(like, dtype="float32", activation_bytes=4)
+        like = replace(like, dtype="float32", activation_dtype="float32")
     return replace(like, name=name, memory_bytes=memory)
 
 

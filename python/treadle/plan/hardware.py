@@ -26,7 +26,7 @@ class Hardware:
     memory_bytes: float
     reserved_bytes: float = 0
     fragmentation: float = 0
-    activation_bytes: int = 4
+    activation_dtype: str = "float32"
     matrix_rate: float = 1
     attention_rate: float = 1
     sparse_rate: float = 1
@@ -87,7 +87,7 @@ def read_gpu(name: str, dtype: str) -> Hardware:
         memory_bytes=gpu.memory_gib * GIB,
         reserved_bytes=gpu.reserved_gib * GIB,
         fragmentation=gpu.fragmentation,
-        activation_bytes=2 if dtype == "bfloat16" else 4,
+        activation_dtype=dtype,
         matrix_rate=peaks[dtype] * share.matrix,
         attention_rate=peaks[dtype] * share.attention,
         sparse_rate=peaks[dtype] * share.sparse,

@@ -23,6 +23,7 @@ def price(subject: Subject, hardware: Hardware) -> Plan:
         "parameters": subject.source.described["parameters"],
         "trainable_parameters": plan["trainable_parameters"],
         "hardware": hardware.name,
+        "data": subject.basis,
         "world_size": plan["world_size"],
         "parallel": actor["parallel"],
         "micro_batches": actor["micro_batches"],

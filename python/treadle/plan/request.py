@@ -23,8 +23,11 @@ class Lengths:
     target_share: float = 1.0
 
 
-def model_request(tuning: TuningSettings, config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
-    model = tuning.model_dump() | {"config": json.dumps(config), "dtype": dtype}
+def model_request(
+    tuning: TuningSettings, config: Mapping[str, Any], dtype: str, activation_dtype: str
+) -> dict[str, Any]:
+    model = tuning.model_dump() | {"config": json.dumps(config)}
+    model |= {"dtype": dtype, "activation_dtype": activation_dtype}
     if tuning.adapter:
         with naming("model.adapter"):
             file = find_adapter(tuning.adapter) / ADAPTER_CONFIG
@@ -51,7 +54,9 @@ def make_request(
         are_equal = mean == max(data.lengths)
         trees = round(trees * (pack // mean if are_equal else pack / mean))
     return {
-        "model": model_request(tuning or recipe.model, config, hardware.dtype),
+        "model": model_request(
+            tuning or recipe.model, config, hardware.dtype, hardware.activation_dtype
+        ),
         "workload": {
             "trees": trees,
             "mean_length": mean,

@@ -13,6 +13,7 @@ from treadle.plan.pricing import Plan
 from treadle.recipe import Recipe
 
 _MARGIN, _SPARE_MINUTES = 1.5, 30
+_SAVE_SECONDS, _LONGEST_NOTICE = 300, 65535
 
 
 def batch_script(recipe: Recipe, arguments: Sequence[str], plan: Plan, hardware: Hardware) -> str:
@@ -28,8 +29,12 @@ def batch_script(recipe: Recipe, arguments: Sequence[str], plan: Plan, hardware:
     else:
         options["mem"] = f"{math.ceil(_MARGIN * ranks * plan['peak_memory_bytes'] / 2**20)}M"
         options["cpus-per-task"] = max(1, available_cores() // ranks)
+    # Near its limit, the job is told to end its step and save.
+    notice = min(math.ceil(_MARGIN * plan["step_time"]) + _SAVE_SECONDS, _LONGEST_NOTICE)
+    options["signal"] = f"TERM@{notice}"
     if steps := recipe.train.steps:
-        options["time"] = math.ceil(_MARGIN * steps * plan["step_time"] / 60) + _SPARE_MINUTES
+        seconds = _MARGIN * steps * plan["step_time"] + notice
+        options["time"] = math.ceil(seconds / 60) + _SPARE_MINUTES
     command = [sys.executable, "-m", "treadle", "train", *arguments]
     return "\n".join(
         [

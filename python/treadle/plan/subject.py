@@ -33,7 +33,7 @@ class _Outline(Source):
     def described(self) -> dict[str, Any]:
         tuning = self.tuning.model_copy(update={"adapter": None})
         with naming(self.name):
-            return _plan.describe(model_request(tuning, self.config, "float32"))
+            return _plan.describe(model_request(tuning, self.config, "float32", "float32"))
 
     def _describe(self, *, adapters: bool) -> "ModelInfo":
         return cast("ModelInfo", SimpleNamespace(**self.described))

@@ -25,7 +25,11 @@ T get(const py::dict& from, const char* key) {
 
 ModelDefinition read_model(const py::dict& model, bool with_adapters, bool with_losses = true) {
   ModelOptions options;
-  if (get<std::string>(model, "dtype") == "bfloat16") options.matrix_dtype = DType::bf16;
+  const auto dtype = [&](const char* key) {
+    return get<std::string>(model, key) == "bfloat16" ? DType::bf16 : DType::f32;
+  };
+  options.matrix_dtype = dtype("dtype");
+  options.activation_dtype = dtype("activation_dtype");
   if (with_losses) {
     options.auxiliary = {
         get<double>(model, "mtp_loss_weight"), get<double>(model, "indexer_loss_weight"),
@@ -71,7 +75,6 @@ Hardware read_hardware(const py::dict& from) {
           number("sparse_rate"),
           number("memory_rate"),
           number("op_seconds"),
-          get<int>(from, "activation_bytes"),
           number("memory_bytes"),
           number("reserved_bytes"),
           number("fragmentation"),

@@ -66,9 +66,9 @@ TEST(PricedGraph, HoldsAValueUntilItsLastReaderOrThatOfItsView) {
   const Value second = graph.add(ops::Linear(), {x, w});
   graph.add_all(ops::AccumulateGrad("w"), {graph.add(ops::LinearWeightGrad(), {second, view})});
 
-  const PricedGraph priced(graph, {{"tokens", 10}}, {.activation_bytes = 2});
-  EXPECT_EQ(priced.held_bytes(4), 160);
-  EXPECT_EQ(priced.peak_bytes(0, 7), 320);  // The weight's gradient goes straight to its sum.
+  const PricedGraph priced(graph, {{"tokens", 10}}, {});
+  EXPECT_EQ(priced.held_bytes(4), 320);
+  EXPECT_EQ(priced.peak_bytes(0, 7), 640);  // The weight's gradient goes straight to its sum.
   EXPECT_EQ(priced.held_bytes(6), 0);
   EXPECT_EQ(priced.cost(0, 7).flops, 3 * 2 * 10 * 8 * 8);
 }
