@@ -153,6 +153,14 @@ void add_adapters(ModelDefinition& model, std::vector<Adapter> adapters) {
         "the router bias stays frozen under LoRA, since an adapter cannot hold it: "
         "model.router_bias_rate counts as 0");
   }
+  const auto is_on_indexer = [](const Adapter& adapter) {
+    return adapter.module.name.find(".indexer.") != std::string::npos;
+  };
+  if (!model.indexer_losses.empty() && std::ranges::none_of(adapters, is_on_indexer)) {
+    model.training_notes.emplace_back(
+        "no adapter lies on an indexer, so model.indexer_loss_weight trains nothing: "
+        "its loss is only reported");
+  }
 
   std::vector<Node> nodes = graph.take_nodes();
   graph.scope = {};

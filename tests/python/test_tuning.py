@@ -302,3 +302,10 @@ def test_a_run_without_lora_has_no_adapter_to_give(cli):
     assert "did not use LoRA" in cli.refused(*score, "model.adapter=run")
     assert "model.lora.rank does not apply" in cli.refused(*score, "model.lora.rank=2")
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(("targets", "noted"), [("[q_a_proj]", True), ("all-linear", False)])
+def test_an_indexer_loss_that_reaches_no_adapter_is_named(cli, targets, noted):
+    sft_recipe(model={"config": GLM, "indexer_loss_weight": 0.1})
+    said = cli.ok("train", "recipe.yaml", f"model.lora.targets={targets}").err
+    assert ("model.indexer_loss_weight trains nothing" in said) == noted
