@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "Cancelled", "Completion", "Example", "Examples", "Group", "GrpoLoss", "InputError", "Model",
-    "Prompts", "Rewards", "Source", "Trainer", "assign_advantages", "evaluate", "learning_rate",
-    "load_recipe", "train",
+    "Prompts", "RankError", "Rewards", "Source", "Trainer", "assign_advantages", "evaluate",
+    "learning_rate", "load_recipe", "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         evaluate,
         learning_rate,
     )
-    from treadle.errors import InputError
+    from treadle.errors import InputError, RankError
     from treadle.model.source import Source
     from treadle.recipe_file import load_recipe
     from treadle.rewards.calls import Rewards
@@ -33,6 +33,7 @@ else:
         "Examples": "data.sets",
         "Prompts": "data.sets",
         "InputError": "errors",
+        "RankError": "errors",
         "Source": "model.source",
         "load_recipe": "recipe_file",
         "Rewards": "rewards.calls",

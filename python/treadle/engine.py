@@ -35,4 +35,7 @@ if not TYPE_CHECKING:
 
         def __init__(self, **settings):
             super().__init__(**settings)
-            vars(self).update(settings)
+            vars(self)["_settings"] = settings
+
+        def __setattr__(self, name, value):
+            raise AttributeError("a GrpoLoss cannot be changed; make another")

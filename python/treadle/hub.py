@@ -55,12 +55,13 @@ def _explaining(name: str) -> Iterator[None]:
         ) from error
 
 
-def download_model(name: str, patterns: Sequence[str]) -> Path:
+def download_model(name: str, patterns: Sequence[str], commit: str | None = None) -> Path:
     """The cached folder of a model, holding those of its files that match."""
     import huggingface_hub
 
     with _explaining(name):
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        fetch = huggingface_hub.snapshot_download
+        return Path(fetch(name, allow_patterns=list(patterns), revision=commit))
 
 
 def download_data(name: str, default_split: str) -> list[Path]:

@@ -28,7 +28,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 YAML_SUFFIXES = (".yaml", ".yml")
-OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+OneOrMore = BeforeValidator(lambda v: v if isinstance(v, list) else [] if v is None else [v])
 
 
 def _readings(value: Any) -> Iterator[Any]:
@@ -201,6 +201,8 @@ class ClusterSettings(Section):
 
     @model_validator(mode="after")
     def _require_known(self) -> Self:
+        if self.gpu and self.gpu.lower() in built_in_gpus():
+            self.gpu = self.gpu.lower()
         if self.gpu and self.gpu not in built_in_gpus() and not self.gpu.endswith(YAML_SUFFIXES):
             known = ", ".join(built_in_gpus())
             raise ValueError(f"cluster.gpu={self.gpu}: should be {known} or a .yaml file")
@@ -269,6 +271,29 @@ class Recipe(Settings):
             )
         return self
 
+    def against_keeping(self) -> str | None:
+        """A setting under which training cannot use the sampler's activations."""
+        losses = [f"model.{name}_loss_weight" for name in ("mtp", "indexer", "balance")]
+        axes = [f"parallel.{axis}" for axis in ("dp", "tp", "pp", "cp")]
+        keys = ["grpo.placement", "train.recompute", "model.router_bias_rate", *losses, *axes]
+        return next(filter(self.changed().__contains__, keys), None)
+
+    def idle(self) -> list[str]:
+        """Remarks on settings that wait for another. Shared recipes have such, so they may stay."""
+        needs = {
+            "train.eval_every": (
+                "data.eval_path",
+                self.data.eval_path or not self.train.eval_every,
+            ),
+            "grpo.num_generations_eval": ("data.eval_path", self.data.eval_path),
+            "optimizer.decay_vectors": ("optimizer.weight_decay", self.optimizer.weight_decay),
+        }
+        return [
+            f"{key} has no effect without {needs[key][0]}"
+            for key in self.changed()
+            if key in needs and not needs[key][1]
+        ]
+
     def _check_grpo(self) -> None:
         grpo, batch_size = self.grpo, self.train.batch_size
         if not grpo.reward:
@@ -281,15 +306,8 @@ class Recipe(Settings):
         for key in ("mini_batch_size", "rollout_micro_batch"):
             if (size := getattr(grpo, key)) and batch_size % size:
                 raise ValueError(f"grpo.{key}={size} does not divide train.batch_size={batch_size}")
-        alone = grpo.placement == "colocated" and self.parallel.ranks == 1
-        if grpo.keep_gib and not (alone and self.train.recompute == "none"):
-            raise ValueError(
-                "grpo.keep_gib needs one rank, grpo.placement=colocated and train.recompute=none"
-            )
-        extras = ("mtp_loss_weight", "indexer_loss_weight", "balance_loss_weight")
-        for key in (*extras, "router_bias_rate"):
-            if grpo.keep_gib and getattr(self.model, key):
-                raise ValueError(f"grpo.keep_gib cannot be used with model.{key}; remove one")
+        if grpo.keep_gib and (other := self.against_keeping()):
+            raise ValueError(f"grpo.keep_gib cannot be used with {other}; remove one of them")
         for key in self.changed():
             if key.startswith(("rollout.", "grpo.max_staleness")) and grpo.placement == "colocated":
                 raise ValueError(f"{key} needs grpo.placement rollout_apart or disaggregated")

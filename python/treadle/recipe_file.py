@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,11 +19,13 @@ from treadle.recipe import (
     YAML_SUFFIXES,
     LoraSettings,
     Recipe,
+    Section,
     Settings,
     TuningSettings,
 )
 
 S = TypeVar("S", bound=Settings)
+T = TypeVar("T", bound=Section)
 # Those of TRL's arguments that have another name here.
 TRL_NAMES = {
     "activation_checkpointing": "train.recompute",
@@ -115,6 +117,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
     """Reads a recipe file or a built-in recipe, applies `key=value` overrides and checks it."""
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     path, built_in = _absolute(os.fspath(recipe), Path()), built_in_recipes()
     base = path.parent
     if path.is_dir() or not path.exists():
@@ -167,8 +170,9 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
             raise InputError(
                 f"{override!r} is not an override; write key=value, as in train.steps=10"
             )
-        # To YAML a glob such as *.jsonl is an alias, which one value has no use for.
-        value = text if text.startswith("*") else yaml_text.parse(text, override)
+        # To YAML, *.jsonl is an alias and `try #2` has a comment. One value has no use for either.
+        is_text = re.match(r"[*#]|[^'\"[{].*\s#", text)
+        value = text if is_text else yaml_text.parse(text, override)
         if key in SECTIONS and isinstance(value, dict):
             parsed |= {f"{key}.{inner}": item for inner, item in value.items()}
         else:
@@ -242,11 +246,24 @@ def validate(schema: type[S], tree: dict[str, Any]) -> S:
         raise InputError(_explain(errors)) from None
 
 
-def validate_tuning(values: dict[str, Any]) -> TuningSettings:
+def validate_section(schema: type[T], name: str, values: dict[str, Any]) -> T:
+    """Checks a Python call's arguments as the recipe's keys that they stand for."""
     try:
-        return TuningSettings.model_validate(values)
+        return schema.model_validate(values)
     except ValidationError as errors:
-        raise InputError(_explain(errors, "model")) from None
+        raise InputError(_explain(errors, name)) from None
+
+
+def stored_settings(run: Path) -> dict[str, Any]:
+    """By dotted key, those that a run last trained with; none if its recipe cannot be read."""
+    with suppress(InputError):
+        return flatten(load_recipe(run / "recipe.yaml"))
+    return {}
+
+
+def flatten(recipe: Recipe) -> dict[str, Any]:
+    tree = recipe.model_dump()
+    return {f"{name}.{key}": value for name in SECTIONS for key, value in tree[name].items()}
 
 
 def _explain(errors: ValidationError, *section: str) -> str:

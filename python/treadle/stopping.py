@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Self
+from typing import NoReturn, Self
 
+from treadle.errors import InputError
 from treadle.progress import note
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -98,6 +99,7 @@ class Stop:
         self.cancel: Callable[[], None] | None = None
         """Ends the engine's verb in hand, from any thread."""
         self._number, self._committed = 0, 0
+        self._failure: InputError | None = None
         self._announced = self._insisted = False
         self._lock, self._held = threading.Lock(), ExitStack()
 
@@ -111,7 +113,20 @@ class Stop:
 
     @property
     def requested(self) -> bool:
-        return bool(self._number)
+        return bool(self._number or self._failure)
+
+    @property
+    def failure(self) -> InputError | None:
+        """None after a signal, which also reaches a reward's processes and may be the cause."""
+        return None if self._number else self._failure
+
+    def fail(self, error: InputError, step: int) -> NoReturn:
+        """For an error that leaves the weights whole, so that the run saves before it ends."""
+        if not self._failure:
+            self._failure = InputError(f"step {step}: {error}" if step else f"evaluation: {error}")
+            self._failure.__cause__ = error.__cause__
+        self.give_up_if_requested(step)
+        raise error
 
     def defer(self) -> None:
         _deferring.append(self)

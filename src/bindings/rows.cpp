@@ -18,8 +18,23 @@ std::vector<int16_t> parse_routing(const py::bytes& given) {
   return routing;
 }
 
+// Python gets a copy, which says so if it is edited.
+template <typename Row, typename T>
+void bind_list(py::class_<Row>& row, const char* name, std::vector<T> Row::*field) {
+  const py::handle copied =
+      py::object(py::module_::import("treadle.copied").attr("Copied")).release();
+  row.def_property(
+      name, [=](const Row& self) { return copied(self.*field); },
+      [=](Row& self, std::vector<T> values) { self.*field = std::move(values); });
+}
+
 void bind_completion(py::module_& m) {
-  py::class_<Completion>(m, "Completion")
+  py::class_<Completion> completion(m, "Completion");
+  bind_list(completion, "ids", &Completion::ids);
+  bind_list(completion, "logprobs", &Completion::logprobs);
+  bind_list(completion, "entropy", &Completion::entropy);
+  bind_list(completion, "ref_logprobs", &Completion::ref_logprobs);
+  completion
       .def(py::init([](Tokens ids, std::vector<float> logprobs, double advantage,
                        std::vector<float> ref_logprobs, const std::string& reason) {
              return Completion{std::move(ids),       std::move(logprobs), {},
@@ -27,11 +42,7 @@ void bind_completion(py::module_& m) {
            }),
            "ids"_a, py::kw_only(), "logprobs"_a = py::tuple(), "advantage"_a = 0.0,
            "ref_logprobs"_a = py::tuple(), "finish_reason"_a = "stop")
-      .def_readwrite("ids", &Completion::ids)
-      .def_readwrite("logprobs", &Completion::logprobs)
-      .def_readwrite("entropy", &Completion::entropy)
       .def_readwrite("advantage", &Completion::advantage)
-      .def_readwrite("ref_logprobs", &Completion::ref_logprobs)
       .def_property(
           "finish_reason",
           [](const Completion& c) {
@@ -41,15 +52,15 @@ void bind_completion(py::module_& m) {
 }
 
 void bind_group(py::module_& m) {
-  py::class_<Group>(m, "Group")
-      .def(py::init([](Tokens prompt, std::vector<Completion> completions, int64_t index,
-                       std::optional<int64_t> weight_version, const py::bytes& routing) {
-             return Group{std::move(prompt), std::move(completions), index, weight_version,
-                          parse_routing(routing)};
-           }),
-           "prompt"_a, "completions"_a, py::kw_only(), "index"_a = 0,
-           "weight_version"_a = py::none(), "routing"_a = py::bytes())
-      .def_readwrite("prompt", &Group::prompt)
+  py::class_<Group> row(m, "Group");
+  bind_list(row, "prompt", &Group::prompt);
+  row.def(py::init([](Tokens prompt, std::vector<Completion> completions, int64_t index,
+                      std::optional<int64_t> weight_version, const py::bytes& routing) {
+            return Group{std::move(prompt), std::move(completions), index, weight_version,
+                         parse_routing(routing)};
+          }),
+          "prompt"_a, "completions"_a, py::kw_only(), "index"_a = 0,
+          "weight_version"_a = py::none(), "routing"_a = py::bytes())
       .def_readwrite("index", &Group::index)
       .def_readwrite("weight_version", &Group::weight_version)
       .def_property(
@@ -89,13 +100,13 @@ RewardStats assign(const std::vector<Group*>& groups, const std::vector<Scores>&
 }  // namespace
 
 void bind_rows(py::module_& m) {
-  py::class_<Example>(m, "Example")
-      .def(py::init([](const Tokens& ids, const std::optional<Tokens>& labels) {
-             return Example{ids, labels.value_or(ids)};
-           }),
-           "ids"_a, "labels"_a = py::none())
-      .def_readwrite("ids", &Example::ids)
-      .def_readwrite("labels", &Example::labels);
+  py::class_<Example> example(m, "Example");
+  bind_list(example, "ids", &Example::ids);
+  bind_list(example, "labels", &Example::labels);
+  example.def(py::init([](const Tokens& ids, const std::optional<Tokens>& labels) {
+                return Example{ids, labels.value_or(ids)};
+              }),
+              "ids"_a, "labels"_a = py::none());
   bind_completion(m);
   bind_group(m);
 

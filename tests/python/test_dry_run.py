@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from samples import LLAMA, chat, contents, grpo_recipe, sft_recipe
 
 
@@ -63,3 +64,46 @@ def test_a_users_text_cannot_command_the_terminal(cli):
     for shown in (result.out, refusal):
         assert shown.replace("\n", "").isprintable()
         assert r"[2J\x9b1m\r\u202e\x07[/red][bold]" in shown
+
+
+@pytest.mark.parametrize("override", ["parallel.tp=3", "model.lora.targets=nope"])
+def test_it_refuses_the_layouts_and_adapters_that_a_run_would(cli, override):
+    sft_recipe()
+    refusals = {cli.refused("train", "recipe.yaml", override, *dry) for dry in ([], ["--dry-run"])}
+    assert len(refusals) == 1
+
+
+@pytest.mark.parametrize("dry", [[], ["--dry-run"]])
+def test_a_setting_that_has_no_effect_is_named(cli, dry):
+    sft_recipe([{"messages": chat("a", "b")}])
+    idle = ["train.eval_every", "optimizer.decay_vectors", "data.chat_template_kwargs.thinkin"]
+    said = cli.ok(
+        "train", "recipe.yaml", *map("=".join, zip(idle, ["3", "no", "no"], strict=True)), *dry
+    ).err
+    assert [key for key in idle if key in said] == idle
+
+
+@pytest.mark.parametrize(
+    ("row", "remark"),
+    [
+        (
+            {"prompt": "a", "response": "b", "text": "c"},
+            "column prompt that is not read beside text",
+        ),
+        ({"text": "abc", "labels": [1, 2, 3]}, "column labels that is not read"),
+        ({"System": "s", "prompt": chat("a"), "completion": "b"}, "column system that is not read"),
+        ({"messages": [*chat("a", "b", "c"), {"role": "asistant", "content": "d"}]}, "whose role"),
+        ({"system": "s", "user": "a", "assistant": "b", "topic": "c"}, None),
+    ],
+)
+def test_what_does_not_reach_the_model_is_counted(cli, row, remark):
+    said = cli.ok("train", sft_recipe([row]), "--dry-run").err
+    assert remark in said if remark else not said
+
+
+def test_a_completion_of_text_is_refused_with_a_mapping_that_works(cli):
+    sft_recipe([{"text": "a", "completion": "b"}])
+    mapping = "data.columns={prompt: text}"
+    assert mapping in cli.refused("train", "recipe.yaml", "--dry-run")
+    shown = cli.ok("train", "recipe.yaml", "--dry-run", mapping)
+    assert ("learn | b" in shown.out, shown.err) == (True, "")

@@ -100,7 +100,8 @@ def test_kept_activations_change_no_weight_and_the_gap_is_logged_only_where_meas
     grpo_recipe(grpo={"logprob_gap_every": 3}, train={"steps": 4})
     metrics, _ = run(cli)
     assert [line.get("logprob_gap/max") for line in metrics] == [0, None, 0, None]
-    run(cli, "output=plain", "grpo.keep_gib=0")
+    metrics, _ = run(cli, "output=plain", "grpo.keep_gib=0")
+    assert [line["logprob_gap/max"] for line in metrics] == [0] * 4
     kept, plain = (Path(name, "model/model.safetensors").read_bytes() for name in ("run", "plain"))
     assert kept == plain
 

@@ -27,7 +27,7 @@ def served(cli, monkeypatch):
         path.write_text(files[name])
         return str(path)
 
-    def snapshot(repo, allow_patterns):
+    def snapshot(repo, allow_patterns, revision):
         for name in files:
             if any(fnmatch(name, pattern) for pattern in allow_patterns):
                 download(repo, name)

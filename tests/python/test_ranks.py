@@ -31,7 +31,7 @@ from samples import (
     token_rows,
     write_jsonl,
 )
-from treadle.run.checkpoints import kept_checkpoints
+from treadle.run.contents import kept_checkpoints
 
 DENSE = LLAMA | {
     "vocab_size": 41,

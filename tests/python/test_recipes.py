@@ -211,3 +211,10 @@ def test_a_mapping_to_a_column_that_sft_never_reads_is_refused():
     with pytest.raises(InputError, match=r"data\.columns\.sytem .* did you mean system"):
         load_recipe("quickstart-sft", ["data.columns={user: q, sytem: s}"])
     assert load_recipe("quickstart-grpo", ["data.columns={answer: a}"]).data.columns
+
+
+def test_an_override_keeps_its_hash_and_takes_none_and_capitals():
+    typed = ["output=runs/try #2", "grpo.stop_tokens=None", "cluster.gpu=H100"]
+    recipe = load_recipe("quickstart-grpo", typed)
+    assert Path(recipe.output).name == "try #2"
+    assert (recipe.grpo.stop_tokens, recipe.cluster.gpu) == ([], "h100")

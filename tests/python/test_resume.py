@@ -213,3 +213,19 @@ def test_export_fills_an_empty_working_folder(cli, monkeypatch):
     monkeypatch.chdir("here")
     cli.ok("export", "../run", "--out", ".")
     assert contents(".") == contents("../run/model")
+
+
+def test_a_run_that_has_diverged_ends_and_keeps_its_last_sound_checkpoint(cli):
+    cli.ok("train", sft_recipe(train={"save_every": 1}))
+    message = cli.refused("train", "recipe.yaml", "train.steps=30", "optimizer.lr=1e30")
+    assert "not finite in 10 steps in a row" in message
+    assert kept()[0] == "step-000002"
+
+
+def test_a_change_that_comes_too_late_is_named(cli):
+    cli.ok("train", sft_recipe())
+    assert "no effect" not in cli.ok("train", "recipe.yaml").err
+    assert (
+        "change of optimizer.lr has no effect"
+        in cli.ok("train", "recipe.yaml", "optimizer.lr=1").err
+    )

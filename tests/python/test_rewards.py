@@ -5,8 +5,9 @@ import time
 from pathlib import Path
 
 import pytest
-from samples import chat, grpo_recipe, read_jsonl
+from samples import chat, grpo_recipe, outcome, read_jsonl, write_jsonl
 from treadle.rewards.built_in import BUILT_IN
+from treadle.run.contents import kept_checkpoints
 
 
 def recipe_with(body, rows=None, kind="def", **grpo):
@@ -131,6 +132,7 @@ def test_a_function_that_cannot_be_called_is_refused_before_the_run_starts(cli, 
     [
         ("exact_match", 12, [" 12\n"], ["12.", "112"]),
         ("exact_match", 12.0, ["12"], ["120"]),
+        ("exact_match", ["a", None, 2], ["a", "2"], ["['a', None, 2]", "None"]),
         ("contains_answer", "Paris", ["It is paris."], ["Parisian"]),
         (
             "last_number",
@@ -149,6 +151,56 @@ def test_built_in_rewards(name, answer, right, wrong):
         assert BUILT_IN[name](completions, **columns) == [1] * len(right) + [0] * len(wrong)
 
 
-def test_an_ambiguous_number_is_not_guessed():
-    with pytest.raises(ValueError, match="not one number"):
-        BUILT_IN["last_number"](["5"], ["1.234,5"])
+def test_an_ambiguous_number_is_not_guessed(capsys):
+    assert BUILT_IN["last_number"](["5"] * 3, ["1.234,5", "1.234,5", 5]) == [None, None, 1]
+    assert capsys.readouterr().err.count("'1.234,5': not one number") == 1
+
+
+@pytest.mark.parametrize("name", ["exact_match", "contains_answer", "last_number"])
+def test_an_empty_answer_is_skipped_and_a_nested_one_refused(name):
+    assert BUILT_IN[name](["I do not know."] * 3, [" ", [], None]) == [None] * 3
+    with pytest.raises(ValueError, match="not text or a number"):
+        BUILT_IN[name](["1"], [{"text": "1"}])
+
+
+def test_what_a_function_logs_neither_hides_nor_poses_as_the_runs_own(cli):
+    names = ["loss", "kl", "skipped", "eval_reward", "perf/x", "mine"]
+    body = f"[kwargs['log_metric'](name, 7) for name in {names}]"
+    columns = "[kwargs['log_extra'](name, [7] * 8) for name in ('step', 'reward', 'own')]"
+    cli.ok("train", recipe_with(f"{body}; {columns}; return [1] * 8"))
+    (metrics,), samples = logs()
+    assert {key for key, value in metrics.items() if value == 7} == {
+        *(f"logged/{name}" for name in names[:-1]),
+        "mine",
+    }
+    logged = {key for key, value in samples[0].items() if value == 7}
+    assert logged == {"logged/step", "logged/reward", "own"}
+
+
+FLAKY = """
+import pathlib
+
+def evens(completion_ids, trainer_state, topic, **_):
+    if pathlib.Path(f"{topic[0]}-{trainer_state.global_step}").exists():
+        raise ConnectionError("the judge is down")
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+"""
+
+
+@pytest.mark.parametrize("placement", ["colocated", "rollout_apart"])
+def test_a_failing_reward_loses_no_finished_step(cli, placement):
+    rows = [{"prompt": text, "topic": "train"} for text in "abcd"]
+    write_jsonl("held.jsonl", [{"prompt": "e", "topic": "held"}])
+    sections = {"train": {"steps": 4}, "data": {"eval_path": "held.jsonl"}}
+    grpo_recipe(rows, FLAKY, {"placement": placement}, **sections)
+    cli.ok("train", "recipe.yaml", "output=unbroken")
+    for outage, name, step in (("train-2", "step 3", 2), ("held-4", "evaluation", 4)):
+        Path(outage).touch()
+        message = cli.refused("train", "recipe.yaml")
+        assert message.startswith(f" {name}: reward function evens: raised ConnectionError")
+        assert f"saved at step {step}" in message
+        assert max(kept_checkpoints(Path("run"))) == len(logs()[0]) == step
+        Path(outage).unlink()
+    cli.ok("train", "recipe.yaml")
+    assert outcome("run")[1:] == outcome("unbroken")[1:]
+    assert logs()[0][-1]["eval_reward"] == read_jsonl("unbroken/metrics.jsonl")[-1]["eval_reward"]

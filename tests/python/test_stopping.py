@@ -35,7 +35,7 @@ from samples import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from treadle.parallel.models import Model
 from treadle.roles.actor import Actor
-from treadle.run.checkpoints import kept_checkpoints
+from treadle.run.contents import kept_checkpoints
 
 MODEL = {"config": LLAMA | {"vocab_size": 41, "num_key_value_heads": 2}}
 SECTIONS = {"model": MODEL, "train": {"steps": 6, "save_every": 0}}

@@ -14,8 +14,10 @@ from treadle.data.rows import Rows
 from treadle.data.sets import Dataset, Examples, Prompt, Prompts
 from treadle.errors import naming, printable
 from treadle.model.source import Source
+from treadle.progress import note
 from treadle.recipe import Recipe
 from treadle.rewards.calls import Rewards, TrainerState
+from treadle.roles.launch import check_layouts
 from treadle.run.folder import check_output
 
 _ROWS_SHOWN = 3
@@ -35,6 +37,7 @@ def dry_run(recipe: Recipe, *, all_rows: bool) -> None:
     # A source of random weights fetches the config and the tokenizer alone.
     outline = recipe.model.model_copy(update={"init": "random"})
     source = Source.from_settings(recipe.model_copy(update={"model": outline}))
+    _check_model(recipe, source)
     kind = Prompts if recipe.task == "grpo" else Examples
     sets: dict[str, Any] = {
         key: kind.for_run(recipe, given, source, all_rows) for key, given in rows.items()
@@ -50,6 +53,18 @@ def dry_run(recipe: Recipe, *, all_rows: bool) -> None:
     if recipe.task == "grpo":
         rewards = Rewards.for_run(recipe, source, data, sets.get("data.eval_path"))
         _print("", *_try_rewards(rewards, [data.at(index) for index in shown], recipe, source))
+
+
+def _check_model(recipe: Recipe, source: Source) -> None:
+    """The adapters and the layouts, as a run checks them."""
+    _ = source.info
+    source.check_adapters()
+    weights = source.weights(device="cpu")
+    layout = recipe.parallel.model_dump(exclude={"timeout"}, exclude_defaults=True)
+    weights.process_groups(layout or None)
+    check_layouts(recipe, weights)
+    for remark in recipe.idle():
+        note(remark)
 
 
 def _print(*lines: str, green: bool = False) -> None:

@@ -6,6 +6,7 @@ from treadle.errors import InputError
 from treadle.model.source import require_vacant
 from treadle.recipe import StoredDType
 from treadle.run import checkpoints
+from treadle.run.contents import kept_checkpoints
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    kept = checkpoints.kept_checkpoints(args.run.expanduser())
+    kept = kept_checkpoints(args.run.expanduser())
     if not kept:
         raise InputError(f"{args.run} is not a run folder with a checkpoint")
     if args.step is not None and args.step not in kept:

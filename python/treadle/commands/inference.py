@@ -13,7 +13,7 @@ from treadle.parallel.launch import run_on_team
 from treadle.parallel.team import Team
 from treadle.recipe import Settings
 from treadle.recipe_file import assign, check_key, parse_overrides, validate
-from treadle.run.folder import is_run
+from treadle.run.contents import belongs_to_run
 
 _SHARED_KEYS = (
     *("model.config", "model.dtype", "model.init", "model.adapter"),
@@ -74,7 +74,7 @@ def _open_inputs(args: argparse.Namespace, settings: Settings) -> tuple[Source, 
             inputs += [file for file in folder.iterdir() if file.suffix != ".jsonl"]
         if any(file.exists() and out.samefile(file) for file in inputs):
             raise InputError(f"--out {out} is an input of this command; choose another file")
-        if is_run(out.parent) and out.name in ("recipe.yaml", "metrics.jsonl", "samples.jsonl"):
-            raise InputError(f"--out {out} is a run's own file; choose another")
+    if belongs_to_run(out):
+        raise InputError(f"--out {out} is a run's own file; choose another")
     source.check_adapters()
     return source, rows

@@ -33,6 +33,10 @@ def encode_example(
         shared = _shared(source.tokenizer.encode(row["prompt"]), ids)
         targets = set(range(shared, len(ids)))
     elif "text" in row:
+        if "completion" in row:
+            raise InputError(
+                "a completion follows a prompt, not text; set data.columns={prompt: text}"
+            )
         ids = _closed(source, _text(row, "text"))
         targets = set(range(len(ids)))
     else:
@@ -47,7 +51,7 @@ def encode_prompt(row: Columns, source: Source) -> list[int]:
     if isinstance(prompt := read_prompt(row), str):
         ids = source.tokenizer.encode(prompt)
     else:
-        ids = source.tokenizer.split(_render(_chat(row, prompt), source, prompt=True)[1])[0]
+        ids = source.tokenizer.split(render_chat(chat_of(row, prompt), source, prompt=True)[1])[0]
     _check_vocabulary(ids, source)
     return ids
 
@@ -66,26 +70,6 @@ def read_prompt(row: Columns) -> str | list[Message]:
     if not messages:
         raise InputError("messages holds no prompt, only the assistant's answer")
     return messages
-
-
-def unrendered(row: Columns, source: Source) -> str | None:
-    """What a row has about tools that makes no difference to the template's text."""
-    chats = [name for name in ("prompt", "completion") if isinstance(row.get(name), list)]
-    chats = ["messages"] if "messages" in row else chats
-    if "input_ids" in row or not chats:
-        return None
-    chat = _chat(row, [message for name in chats for message in read_messages(row, name)])
-    others = {}
-    if any("tool_calls" in message for message in chat.messages):
-        bare = [{k: v for k, v in m.items() if k != "tool_calls"} for m in chat.messages]
-        others["tool calls"] = chat.having(bare)
-    if row.get("tools"):
-        others["tools"] = Chat(chat.messages, chat.variables | {"tools": None})
-    for what, other in others.items():
-        with suppress(InputError):  # A template that fails without them reads them.
-            if _render(other, source)[1] == _render(chat, source)[1]:
-                return what
-    return None
 
 
 def _missing(row: Columns, wanted: str) -> InputError:
@@ -138,7 +122,7 @@ def _integers(row: Columns, column: str, source: Source) -> list[int]:
     return values
 
 
-def _chat(row: Columns, messages: list[Message]) -> Chat:
+def chat_of(row: Columns, messages: list[Message]) -> Chat:
     tools, variables = row.get("tools", []), row.get("chat_template_kwargs", {})
     if not isinstance(tools, list):
         raise InputError(f"tools should be a list, not {brief(tools)}")
@@ -147,7 +131,7 @@ def _chat(row: Columns, messages: list[Message]) -> Chat:
     return Chat(messages, variables | ({"tools": tools} if tools else {}))
 
 
-def _render(chat: Chat, source: Source, *, prompt: bool = False) -> tuple[Chat, str]:
+def render_chat(chat: Chat, source: Source, *, prompt: bool = False) -> tuple[Chat, str]:
     """The chat in the form that the template takes, and its text."""
     template = source.template
     try:
@@ -162,7 +146,7 @@ def _render(chat: Chat, source: Source, *, prompt: bool = False) -> tuple[Chat, 
 def _conversation(
     row: Columns, prompt: list[Message], rest: list[Message], source: Source, assistant_only: bool
 ) -> tuple[list[int], set[int]]:
-    chat, text = _render(_chat(row, prompt + rest), source)
+    chat, text = render_chat(chat_of(row, prompt + rest), source)
     ids, offsets = source.tokenizer.split(text)
     if not (assistant_only or prompt):
         return ids, set(range(len(ids)))

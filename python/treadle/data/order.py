@@ -38,8 +38,16 @@ class Order:
         self._counted: tuple[int, int] | None = None  # A position, and the batches after it.
 
     def _shuffle(self, epoch: int) -> Sequence[int]:
-        rows = array("I", range(self._count))
-        random.Random(f"{self._seed}/{epoch}").shuffle(rows)
+        """Written out, since Python does not promise that `random.shuffle` will stay as it is."""
+        rows, draw = (
+            array("I", range(self._count)),
+            random.Random(f"{self._seed}/{epoch}").getrandbits,
+        )
+        for last in range(self._count - 1, 0, -1):
+            bits = (last + 1).bit_length()
+            while (other := draw(bits)) > last:
+                pass
+            rows[last], rows[other] = rows[other], rows[last]
         return rows
 
     def _row(self, position: int) -> int:

@@ -16,16 +16,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 from treadle.data.columns import IGNORE, Columns
-from treadle.data.encode import encode_example, encode_prompt, read_prompt, unrendered
+from treadle.data.encode import encode_example, encode_prompt, read_prompt
+from treadle.data.left_out import left_out
 from treadle.data.order import Order
 from treadle.data.rows import Row, Rows
 from treadle.errors import InputError, naming
 from treadle.model.source import Source
 from treadle.progress import note, progress
-from treadle.recipe import Recipe
+from treadle.recipe import DataSettings, Recipe
+from treadle.recipe_file import validate_section
 
 if TYPE_CHECKING:
     from treadle.engine import Example
@@ -53,14 +55,17 @@ class Dataset(ABC, Generic[T]):
 
     def __init__(
         self,
-        data: _Data,
+        path: _Data,
         source: Source,
         columns: Mapping[str, str] | None,
         max_length: int | None,
         room: int,
         check_all: bool,
     ) -> None:
-        self.rows = rows = data if isinstance(data, Rows) else Rows(data, columns=columns)
+        if max_length is not None:
+            settings = {"path": "-", "max_length": max_length}
+            max_length = validate_section(DataSettings, "data", settings).max_length
+        self.rows = rows = path if isinstance(path, Rows) else Rows(path, columns=columns)
         self.columns = rows.columns
         self._source, self._max_length, self._room = source, max_length, room
         _ = source.stop_tokens  # A fault in the config or the tokenizer is not the first row's.
@@ -138,8 +143,8 @@ class Dataset(ABC, Generic[T]):
         limit = self._source.info.position_limit
         if ids and limit is not None and len(ids) + self._room > limit:
             raise InputError(self._too_long(len(ids), limit))
-        if ids and (lost := unrendered(row.columns, self._source)):
-            self._remark(f"have {lost} that the chat template leaves out", row)
+        for loss in left_out(row.columns, self._source, learns=bool(labels)) if ids else ():
+            self._remark(loss, row)
         self._remark(remark, row)
         self._lengths[index] = len(ids)
         self._seen += 1
@@ -233,7 +238,13 @@ class Dataset(ABC, Generic[T]):
     def __len__(self) -> int:
         return len(self._kept)
 
-    def __getitem__(self, index: int) -> T:
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        if isinstance(index, slice):
+            return list(map(self.at, self._kept[index]))
         return self.at(self._kept[index])
 
     def __iter__(self) -> Iterator[T]:
@@ -245,7 +256,7 @@ class Examples(Dataset["Example"]):
 
     def __init__(
         self,
-        data: _Data,
+        path: _Data,
         source: Source,
         *,
         columns: Mapping[str, str] | None = None,
@@ -255,7 +266,7 @@ class Examples(Dataset["Example"]):
         check_all: bool = False,
     ) -> None:
         self._assistant_only, self._keep_all = assistant_only_loss, keep_all
-        super().__init__(data, source, columns, max_length, 0, check_all or keep_all)
+        super().__init__(path, source, columns, max_length, 0, check_all or keep_all)
 
     @classmethod
     def for_run(cls, recipe: Recipe, rows: Rows, source: Source, check_all: bool = False) -> Self:
@@ -301,7 +312,7 @@ class Prompts(Dataset[Prompt]):
 
     def __init__(
         self,
-        data: _Data,
+        path: _Data,
         source: Source,
         *,
         columns: Mapping[str, str] | None = None,
@@ -311,7 +322,7 @@ class Prompts(Dataset[Prompt]):
         check_all: bool = False,
     ) -> None:
         self._refuse = overlong == "refuse"
-        super().__init__(data, source, columns, max_length, max_tokens, check_all or self._refuse)
+        super().__init__(path, source, columns, max_length, max_tokens, check_all or self._refuse)
 
     @classmethod
     def for_run(cls, recipe: Recipe, rows: Rows, source: Source, check_all: bool = False) -> Self:

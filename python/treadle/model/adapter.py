@@ -6,6 +6,7 @@ from pathlib import Path
 from treadle import hub
 from treadle.errors import InputError
 from treadle.files import parse_object
+from treadle.run.contents import note_stale_export
 from treadle.run.folder import is_run
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -22,6 +23,7 @@ def find_adapter(name: str) -> Path:
     if hub.is_hub_id(name):
         folder = hub.download_model(name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
     elif is_run(folder):
+        note_stale_export(folder)
         folder /= "adapter"
         if not folder.is_dir():
             raise InputError(
@@ -43,6 +45,13 @@ def read_base(folder: Path) -> str:
     if not isinstance(base, str) or not base or "\0" in base:
         raise InputError(f"{file} has no {_BASE}")
     return base
+
+
+def find_base(folder: Path) -> str:
+    """A run's random base moves with the run."""
+    base, run = read_base(folder), folder.resolve().parent
+    is_lost = Path(base).name == "base" and not Path(base).exists()
+    return str(run / "base") if is_lost and is_run(run) and (run / "base").is_dir() else base
 
 
 def write_base(folder: Path, base: str) -> None:

@@ -7,7 +7,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -15,37 +14,30 @@ from typing import TYPE_CHECKING, Any, Self
 from treadle import hub
 from treadle.errors import InputError, naming
 from treadle.files import parse_object, read_text, writing_folder
-from treadle.model.adapter import ADAPTER_CONFIG, find_adapter, is_adapter, read_base
+from treadle.model.adapter import find_adapter, find_base
+from treadle.model.folders import GENERATION, SIDE_FILES, find_model, is_adapter_alone, own_adapter
 from treadle.model.template import ChatTemplate, find_templates
 from treadle.model.tokenizer import BYTE_EOS, BYTE_VOCAB_SIZE, Tokenizer, byte_tokenizer_files
 from treadle.model.weights import Weights
 from treadle.progress import note
-from treadle.recipe import Settings, StoredDType, TuningSettings
-from treadle.recipe_file import validate_tuning
-from treadle.run.folder import is_run
+from treadle.recipe import GrpoSettings, ModelSettings, Settings, StoredDType, TuningSettings
+from treadle.recipe_file import validate_section
 
 if TYPE_CHECKING:
     from treadle.engine import Model, ModelInfo
     from treadle.parallel.team import Team
 
-_GENERATION, _INDEX = "generation_config.json", "model.safetensors.index.json"
 _METADATA = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "architectures", "max_position_embeddings"),
     *("dtype", "torch_dtype", "use_cache", "transformers_version"),
 }
-# What travels with the weights, besides config.json.
-_SIDE_FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "tokenizer.model", _GENERATION),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
-]
 
 
 class Source:
     """A model's config, tokenizer and chat template, and the way to its weights.
 
     The arguments are the recipe's keys of the same names. `tuning` takes `lora`, `adapter`, and
-    those of the extra losses and the router's bias.
+    those of the extra losses and the router's bias. `commits` pins hub ids to revisions.
     """
 
     def __init__(
@@ -58,11 +50,18 @@ class Source:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         stop_tokens: Sequence[int | str] = (),
         device: str = "auto",
+        commits: Mapping[str, str] | None = None,
         **tuning: Any,
     ) -> None:
         if isinstance(adapter := tuning.get("adapter"), os.PathLike):
             tuning["adapter"] = os.fspath(adapter)
-        self.tuning = validate_tuning(tuning)
+        self.tuning = validate_section(TuningSettings, "model", tuning)
+        init = validate_section(ModelSettings, "model", {"init": init}).init
+        stops = list(stop_tokens) if isinstance(stop_tokens, tuple | set) else stop_tokens
+        stop_tokens = validate_section(GrpoSettings, "grpo", {"stop_tokens": stops}).stop_tokens
+        self.commits = dict(commits or {})
+        self.stands_in = False
+        """Whether this is a run's checkpoint, in the place of the model that the run began with."""
         self._device = device
         self.name = os.fspath(path or "model.config")
         self.random = path is None or init == "random"
@@ -80,7 +79,7 @@ class Source:
             stored = parse_object(file.read_bytes(), file)
             self._new_keys -= stored.keys()
             self.config = _override(stored, self.config)
-            for folder, pattern in itertools.product(folders, _SIDE_FILES):
+            for folder, pattern in itertools.product(folders, SIDE_FILES):
                 for found in folder.glob(pattern):
                     self._files[str(found.relative_to(folder))] = found.read_bytes()
         else:
@@ -89,10 +88,10 @@ class Source:
             self.config = {"bos_token_id": None, "eos_token_id": eos} | self.config
             self._files = byte_tokenizer_files() if eos else {}
         if chat_template:
-            self._use_template(read_text(Path(chat_template)))
+            self._use_template(read_text(Path(chat_template).expanduser()))
 
     @classmethod
-    def from_settings(cls, settings: Settings) -> Self:
+    def from_settings(cls, settings: Settings, commits: Mapping[str, str] | None = None) -> Self:
         return cls(
             settings.model.path,
             config=settings.model.config,
@@ -101,25 +100,26 @@ class Source:
             chat_template_kwargs=settings.data.chat_template_kwargs,
             stop_tokens=settings.grpo.stop_tokens,
             device=settings.train.device,
+            commits=commits,
             **settings.model.model_dump(include=set(TuningSettings.model_fields)),
         )
 
     def _find_folders(self) -> list[Path]:
         """The folders that hold tokenizer files; a later one outranks an earlier."""
         base, weights = self.name, not self.random
-        self.folder = named = _find(base, weights=weights)
-        if _is_adapter_alone(named):
+        self.folder = named = find_model(base, self.commits, weights=weights)
+        if is_adapter_alone(named):
             try:
-                base = read_base(named)
-                self.folder = _find(base, weights=weights)
-                if _own_adapter(self.folder) == self.folder:
+                base = find_base(named)
+                self.folder = find_model(base, self.commits, weights=weights)
+                if own_adapter(self.folder) == self.folder:
                     raise InputError(f"{base} is itself an adapter")
             except InputError as error:
                 raise InputError(
                     f"cannot open the base model of the adapter {self.name}: {error}; "
                     f"name the base as the model, and set model.adapter={self.name}"
                 ) from error
-        if weights and (own := _own_adapter(named)):
+        if weights and (own := own_adapter(named)):
             if self.tuning.adapter:
                 raise InputError(f"{self.name} brings its own adapter; remove model.adapter")
             self.tuning.adapter = self.name if own == named else str(own.absolute())
@@ -208,14 +208,18 @@ class Source:
     @cached_property
     def template(self) -> ChatTemplate:
         variables = self.tokenizer.special_tokens | self._variables
-        return ChatTemplate(find_templates(self._files), variables, self._template_name)
+        templates = find_templates(self._files)
+        for key in self._variables:
+            if not any(key in text for text in templates.values()):
+                note(f"data.chat_template_kwargs.{key} is not read by {self._template_name}")
+        return ChatTemplate(templates, variables, self._template_name)
 
     @cached_property
     def stop_tokens(self) -> list[int]:
         """Every id that the tokenizer, either config or the caller declares to end a text."""
         size = self.info.vocab_size
         declared = [self.tokenizer.eos] if self.has_tokenizer else []
-        for config in (self.config, self._json(_GENERATION)):
+        for config in (self.config, self._json(GENERATION)):
             declared += _listed(config.get("eos_token_id"))
         # A shrunken config often keeps an id that its vocabulary no longer has.
         ids = [token for token in declared if isinstance(token, int) and 0 <= token < size]
@@ -230,9 +234,12 @@ class Source:
         """The text without special tokens; empty if the model has no tokenizer."""
         return self.tokenizer.decode(ids) if self.has_tokenizer else ""
 
-    def load(self, *, dtype: str = "auto", seed: int = 0, folder: Path | None = None) -> "Model":
+    def load(
+        self, *, dtype: str = "auto", seed: int = 0, folder: str | os.PathLike[str] | None = None
+    ) -> "Model":
         """The source's weights, random ones from `seed`, or those of a checkpoint `folder`."""
-        return self.weights(dtype=dtype, seed=seed, folder=folder).load()
+        stored = Path(folder).expanduser() if folder else None
+        return self.weights(dtype=dtype, seed=seed, folder=stored).load()
 
     def weights(
         self,
@@ -261,19 +268,24 @@ class Source:
         """Tells models apart by config and by blocks spread over the weights, wherever they lie."""
         return _digest([self.config, self.random], None if self.random else self.folder)
 
+    def encoding_fingerprint(self) -> str:
+        """Of all that turns text into tokens, apart from the programs that do it."""
+        files = {name: hashlib.sha256(data).hexdigest() for name, data in self._files.items()}
+        return _digest([files | {GENERATION: None}, repr(sorted(self._variables.items()))], None)
+
     def adapter_fingerprint(self) -> str | None:
         return _digest(None, self.adapter) if self.adapter else None
 
     def write_files(self, folder: Path) -> None:
         """The tokenizer, the template in use, and a generation config with every stop token."""
-        files, generation = dict(self._files), self._json(_GENERATION)
-        if _GENERATION not in files:
+        files, generation = dict(self._files), self._json(GENERATION)
+        if GENERATION not in files:
             generation = {key: self.config.get(key) for key in ("bos_token_id", "pad_token_id")}
-        if _GENERATION not in files or {*self.stop_tokens} - {
+        if GENERATION not in files or {*self.stop_tokens} - {
             *_listed(generation.get("eos_token_id"))
         }:
             generation["eos_token_id"] = self.stop_tokens or None
-            files[_GENERATION] = json.dumps(generation, indent=2).encode()
+            files[GENERATION] = json.dumps(generation, indent=2).encode()
         for name, data in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(data)
@@ -282,15 +294,15 @@ class Source:
         self, model: "Model", folder: str | os.PathLike[str], *, dtype: StoredDType | None = None
     ) -> None:
         """Writes `model` as a new folder that transformers loads, with any adapters merged in."""
-        require_vacant(Path(folder))
-        with writing_folder(Path(folder)) as partial:
+        require_vacant(folder := Path(folder).expanduser())
+        with writing_folder(folder) as partial:
             model.save(partial, dtype=dtype)
             self.write_files(partial)
 
     def export_adapter(self, model: "Model", folder: str | os.PathLike[str]) -> None:
         """Writes the adapters of `model` as a new folder that peft loads."""
-        require_vacant(Path(folder))
-        with writing_folder(Path(folder)) as partial:
+        require_vacant(folder := Path(folder).expanduser())
+        with writing_folder(folder) as partial:
             model.save_adapters(partial, base_model=self.base_name)
             self.write_files(partial)
         if not self.base_name:
@@ -304,13 +316,6 @@ class Source:
                 base.save(partial, dtype="float32")
                 self.write_files(partial)
         self.base_name = str(folder.resolve())
-
-
-def is_model_file(name: str) -> bool:
-    """Whether an export may have written what has this name, and not the user."""
-    weights = ("model.safetensors", "model-?????-of-?????.safetensors", _INDEX)
-    patterns = (*weights, *(pattern.partition("/")[0] for pattern in _SIDE_FILES))
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def require_vacant(folder: Path) -> None:
@@ -344,45 +349,3 @@ def _override(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
             rope["rope_theta"] = changes.pop("rope_theta")
         config["rope_parameters"] = rope
     return config | changes
-
-
-def _is_adapter_alone(folder: Path) -> bool:
-    return is_adapter(folder) and not any(folder.glob("model*.safetensors*"))
-
-
-def _own_adapter(folder: Path) -> Path | None:
-    """Where a peft folder, or a checkpoint of a run with LoRA, has its adapter."""
-    if (folder / "optimizer.safetensors").is_file() and is_adapter(folder / "adapter"):
-        return folder / "adapter"
-    return folder if is_adapter(folder) else None
-
-
-def _shards(index: Path, model: str) -> list[str]:
-    """The engine checks that they are safetensors and lie within the folder."""
-    places = parse_object(index.read_bytes(), f"{model}/{_INDEX}").get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(p, str) for p in places.values()):
-        raise InputError(f"{model}/{_INDEX} has no weight_map from tensor names to file names")
-    return sorted({place for place in places.values() if place.endswith(".safetensors")})
-
-
-def _find(name: str, *, weights: bool) -> Path:
-    folder = Path(name).expanduser()
-    if hub.is_hub_id(name):
-        folder = hub.download_model(name, ["config.json", ADAPTER_CONFIG, _INDEX, *_SIDE_FILES])
-        if weights and (folder / _INDEX).exists():
-            folder = hub.download_model(name, _shards(folder / _INDEX, name))
-        elif weights:
-            folder = hub.download_model(name, ["model.safetensors"])
-    elif is_run(folder):
-        folder /= "model"
-        if not folder.is_dir():
-            raise InputError(f"the run {name} has not finished; `treadle export` gives its model")
-    if not folder.is_dir():
-        raise InputError(f"{name}: no such model folder")
-    if _is_adapter_alone(folder):
-        return folder
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{name} is not a model: it has no config.json")
-    if weights and not any(folder.glob("*.safetensors")):
-        raise InputError(f"{name} has no safetensors weights; pickled ones (.bin) are never loaded")
-    return folder

@@ -107,7 +107,7 @@ def encode(value: Any) -> Value:
     if isinstance(value, bytes | bytearray | memoryview):
         return memoryview(value)
     if isinstance(value, engine.GrpoLoss):
-        return Loss(json.dumps(vars(value)))
+        return Loss(json.dumps(vars(value)["_settings"]))
     if isinstance(value, list | tuple) and value:
         if isinstance(value[0], engine.Example):
             return [Example(row.ids, row.labels) for row in value]

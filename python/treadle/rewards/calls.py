@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _RETRY_SECONDS = 3.0
+_Function = str | Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -74,18 +75,22 @@ class Rewards:
 
     def __init__(
         self,
-        functions: Sequence[str | Callable[..., Any]],
+        functions: _Function | Sequence[_Function],
         source: Source,
         *,
         columns: Sequence[str] = (),
         timeout: float = 60.0,
     ) -> None:
+        if not 0 < timeout <= 1e6:
+            raise InputError(f"timeout={timeout} should be above 0, and at most 1e6 seconds")
         self._source, self._timeout = source, timeout
-        self._columns = _offered(columns)
+        self._columns = _offered([columns] if isinstance(columns, str) else columns)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._functions: list[tuple[Callable[..., Any], list[str]]] = []
         self.names: list[str] = []
         modules: dict[str, ModuleType] = {}
+        if isinstance(functions, str) or callable(functions):
+            functions = [functions]
         for given in functions:
             if isinstance(given, str):
                 with naming("grpo.reward"):
@@ -113,6 +118,11 @@ class Rewards:
         state: TrainerState | None = None,
     ) -> Scores:
         """Scores every completion of `groups`, where group i continues `prompts[i]`."""
+        if [prompt.ids for prompt in prompts] != [group.prompt for group in groups]:
+            raise InputError(
+                "group i must continue prompt i. `sample` yields groups as they finish, "
+                "so sort them by their index"
+            )
         samples = [
             (prompt, completion.ids, self._source.decode(completion.ids))
             for prompt, group in zip(prompts, groups, strict=True)

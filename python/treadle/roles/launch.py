@@ -43,10 +43,10 @@ def run_on_roles(recipe: Recipe, lead: Callable[[Team, Pools], None]) -> None:
             lead(team, pools)
 
 
-def check_layouts(pools: Pools, weights: Weights) -> None:
+def check_layouts(recipe: Recipe, weights: Weights) -> None:
     """Refuses a worker's layout that does not fit the model, in the words of its own section."""
-    for role, pool in pools.items():
-        layout = pool.posts[0].part.layout.model_dump(exclude={"timeout"}, exclude_defaults=True)
+    for role, settings in {part.role: part.layout for part in parts_of(recipe)[1:]}.items():
+        layout = settings.model_dump(exclude={"timeout"}, exclude_defaults=True)
         try:
             weights.process_groups(layout or None)
         except InputError as error:

@@ -1,6 +1,5 @@
 """Checkpoints: folders that hold all that resuming or exporting needs, and check themselves."""
 
-import re
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,10 +11,12 @@ from pydantic import BaseModel, ValidationError
 from treadle.errors import InputError
 from treadle.files import parse_object, remove_folder, sync, writing_folder
 from treadle.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter, write_base
-from treadle.model.source import Source, is_model_file
+from treadle.model.folders import is_model_file
+from treadle.model.source import Source
 from treadle.progress import note
 from treadle.recipe import StoredDType
 from treadle.run.checksums import find_damage, write_checksums
+from treadle.run.contents import kept_checkpoints
 from treadle.run.folder import STATE
 from treadle.run.identity import Identity
 
@@ -37,13 +38,8 @@ class State(BaseModel):
     """The number of rows taken, over all epochs."""
     num_tokens: int = 0
     export_dtype: StoredDType | None = None
+    hub_commits: dict[str, str] = {}
     identity: Identity
-
-
-def kept_checkpoints(run: Path) -> dict[int, Path]:
-    """By step, oldest first."""
-    names = ((re.fullmatch(r"step-(\d+)", path.name), path) for path in run.glob("checkpoints/*"))
-    return dict(sorted((int(match[1]), path) for match, path in names if match))
 
 
 def save_checkpoint(run: Path, state: State, trainer: "Trainer", source: Source) -> Path:

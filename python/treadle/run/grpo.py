@@ -39,6 +39,8 @@ class Grpo:
             max_completion_length=grpo.max_completion_length,
             mask_truncated_completions=grpo.mask_truncated_completions,
         )
+        may_keep = grpo.keep_gib != 0 and source.device == "cpu"
+        self._keeps_activations = may_keep and not recipe.against_keeping()
         self._issued: dict[int, list[MicroBatch]] = {}
 
     @contextmanager
@@ -62,8 +64,8 @@ class Grpo:
         updates = self._placement.beside_rewards(step, lambda: self._learn(step, samples, lr))
         stats = self._advantages(samples)
         metrics = grpo_logs.metrics(self._recipe, self._rewards.names, samples, stats, updates)
-        # Colocated, other steps have a gap only where memory was too short to keep activations.
-        if self._pools or self._measures_gap(step):
+        # Else other steps have a gap only by chance, such as after a resume or if memory is short.
+        if not self._keeps_activations or self._measures_gap(step):
             metrics |= grpo_logs.gap(updates[0])
         if self._pools:
             metrics["restarts"] = self._placement.take_restarts()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from treadle.engine import RewardStats, StepStats
@@ -10,6 +10,22 @@ from treadle.model.source import Source
 from treadle.recipe import Recipe
 from treadle.run.stream import MicroBatch
 from treadle.run.task import mean
+
+# docs/metrics.md lists them. A later release adds names only under these prefixes.
+_OWN_PREFIXES = (
+    *("treadle/", "perf/", "rewards/", "completions/", "clip_ratio/", "logprob_gap/"),
+    *("staleness/", "eval_", "initial_eval_", "step_"),
+)
+_OWN_METRICS = {
+    *("step", "epoch", "loss", "grad_norm", "learning_rate", "num_tokens", "skipped", "restarts"),
+    *("mtp_loss", "indexer_loss", "balance_loss", "reward", "reward_std", "entropy", "kl"),
+    "frac_reward_zero_std",
+}
+
+
+def _apart(name: str, taken: Container[str]) -> str:
+    """A reward function's name for something, where it neither hides nor poses as the run's."""
+    return f"logged/{name}" if name in taken or name.startswith(_OWN_PREFIXES) else name
 
 
 def scores_by_function(batch: Sequence[MicroBatch]) -> list[list[float | None]]:
@@ -27,7 +43,7 @@ def metrics(
     logged: dict[str, list[float]] = defaultdict(list)
     for micro in batch:
         for name, values in micro.scores.result().metrics.items():
-            logged[name] += values
+            logged[_apart(name, _OWN_METRICS)] += values
     completions = [c for micro in batch for group in micro.groups for c in group.completions]
     result: dict[str, Any] = {name: mean(values) for name, values in logged.items()}
     result |= {
@@ -78,7 +94,8 @@ def samples(
             for completion in group.completions
         ]
         for column, values in micro.scores.result().extras.items():
+            name = _apart(column, {"step", *own[0]})
             for line, value in zip(own, values, strict=True):
-                line.setdefault(column, value)
+                line[name] = value
         lines += own
     return lines

@@ -1,14 +1,19 @@
 """What must stay the same when a run resumes. Checkpoints store it, so no meaning may change."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
 
+from treadle.data.sets import Dataset
+from treadle.data.tasks import TASK_PREFIX
 from treadle.errors import InputError
 from treadle.model.source import Source
 from treadle.progress import note
 from treadle.recipe import LoraSettings, Recipe
+from treadle.run.contents import kept_checkpoints
 
 
 class Identity(BaseModel):
@@ -24,31 +29,57 @@ class Identity(BaseModel):
     # These two decide which weights train, and so which have optimizer state.
     trains_prediction_layer: bool = Field(title="model.mtp_loss_weight (0 or above 0)")
     trains_indexer: bool = Field(title="model.indexer_loss_weight (0 or above 0)")
+    inputs: str | None = None
+    """Of what the tokens are made from. If it is the same, `data` may differ."""
 
 
-def identify(recipe: Recipe, source: Source, data: str, stored: Identity | None) -> Identity:
-    """`data` is the data's fingerprint. Refuses a run that is not the one which left `stored`."""
+def identify(
+    recipe: Recipe, source: Source, data: Dataset[Any], stored: Identity | None
+) -> Identity:
+    """Refuses a run that is not the one which left `stored`."""
     identity = Identity(
         task=recipe.task,
-        model=source.fingerprint(),
-        data=data,
+        model=stored.model if stored and source.stands_in else source.fingerprint(),
+        data=data.fingerprint,
         seed=recipe.train.seed,
         shuffle=recipe.data.shuffle,
         lora=_resolved(recipe.model.lora),
-        adapter=_adapter(source, stored),
+        adapter=_adapter(recipe, source, stored),
         trains_prediction_layer=recipe.model.mtp_loss_weight > 0,
         trains_indexer=recipe.model.indexer_loss_weight > 0,
+        inputs=_inputs(recipe, source, data),
     )
+    if not stored:
+        return identity
     for name, field in Identity.model_fields.items():
-        if stored and getattr(stored, name) != getattr(identity, name):
-            raise InputError(
-                f"the run in {Path(recipe.output)} began with a different {field.title}; "
-                "restore it to resume, or choose another output"
-            )
+        if name == "inputs" or getattr(stored, name) == getattr(identity, name):
+            continue
+        if name == "data" and stored.inputs == identity.inputs:
+            note("this release makes other tokens of the same data than the run began with")
+            continue
+        run, other_way = Path(recipe.output), ""
+        if name == "model" and recipe.model.path:
+            newest = [*kept_checkpoints(run).values()][-1]
+            other_way = f", set model.path={newest} to go on without it"
+        raise InputError(
+            f"the run in {run} began with a different {field.title}; "
+            f"restore it to resume{other_way}, or choose another output"
+        )
     return identity
 
 
-def _adapter(source: Source, stored: Identity | None) -> str | None:
+def _inputs(recipe: Recipe, source: Source, data: Dataset[Any]) -> str:
+    path = recipe.data.path
+    rows = path if path.startswith(TASK_PREFIX) else data.rows.digest().hex()
+    parts = [rows, source.encoding_fingerprint(), recipe.data.assistant_only_loss]
+    return hashlib.sha256(
+        json.dumps([*parts, recipe.data.columns], sort_keys=True).encode()
+    ).hexdigest()
+
+
+def _adapter(recipe: Recipe, source: Source, stored: Identity | None) -> str | None:
+    if stored and source.stands_in and not recipe.model.adapter:
+        return stored.adapter
     try:
         return source.adapter_fingerprint()
     except InputError as error:

@@ -16,13 +16,14 @@ from treadle.parallel.models import Model, Trainer
 from treadle.parallel.team import Team
 from treadle.progress import note, progress
 from treadle.recipe import Recipe
-from treadle.recipe_file import recipe_text
+from treadle.recipe_file import flatten, recipe_text, stored_settings
 from treadle.report.page import Report
 from treadle.rewards.calls import TrainerState
 from treadle.roles.actor import Actor
 from treadle.run import checkpoints, folder
 from treadle.run.board import Board
 from treadle.run.checkpoints import State
+from treadle.run.contents import kept_checkpoints
 from treadle.run.identity import identify
 from treadle.run.task import Batch, Task, mean
 from treadle.run.timeline import CONTROLLER, Timeline
@@ -32,18 +33,19 @@ _SKIP_REASONS = {
     "no_targets": "it has no target tokens",
     "non_finite": "its loss or gradient is not finite",
 }
+_MOST_DIVERGED = 10
 
 
 class Loop:
     def __init__(
         self, recipe: Recipe, source: Source, task: Task, team: Team, keep_bytes: int, stop: Stop
     ) -> None:
-        self._keep_bytes = keep_bytes
+        self._keep_bytes, self._diverged = keep_bytes, 0
         self._recipe, self._source, self._task, self._team = recipe, source, task, team
         self._output, self._stop, settings = Path(recipe.output), stop, recipe.train
         self._checkpoint, self._state = self._resume()
         self._page = Report(self._output)
-        self._saved_step, kept = self._state.step, checkpoints.kept_checkpoints(self._output)
+        self._saved_step, kept = self._state.step, kept_checkpoints(self._output)
         self._damaged = {path for step, path in kept.items() if step > self._saved_step}
         self._state.export_dtype = recipe.model.export_dtype
         self._order = task.data.order(recipe)
@@ -62,14 +64,14 @@ class Loop:
         return self._recipe.train.steps or state.step + self._order.batches_left(state.position)
 
     def _resume(self) -> tuple[Path | None, State]:
-        output, data = self._output, self._task.data.fingerprint
+        output, data = self._output, self._task.data
         latest = checkpoints.latest_checkpoint(output)
         if not latest and (output / "model").exists():
             raise InputError(
                 f"{output} holds a trained model but no checkpoint to resume; choose another output"
             )
         identity = identify(self._recipe, self._source, data, latest and latest[1].identity)
-        return latest or (None, State(identity=identity))
+        return latest or (None, State(identity=identity, hub_commits=self._source.commits))
 
     def finish(self) -> Path | None:
         """Takes the remaining steps and returns the last checkpoint, or None if it was stopped."""
@@ -77,6 +79,7 @@ class Loop:
         unevaluated = self._unevaluated()
         if state.step == self._steps and not unevaluated:
             note(f"{output} is already at step {state.step}; nothing is left to train")
+            self._name_idle_changes()
             self._rewind()  # The last start may have been killed just after it saved.
             self._report()
             return self._checkpoint
@@ -96,8 +99,19 @@ class Loop:
         self._stop.cancel = None
         if not self._stop.requested:
             return self._checkpoint
+        if failure := self._stop.failure:
+            kept = (
+                f". The run is saved at step {state.step}, and resumes if its data stays the same"
+            )
+            raise InputError(f"{failure}{kept * bool(state.step)}") from failure.__cause__
         note(f"stopped after step {state.step} of {self._steps}; the same command resumes the run")
         return None
+
+    def _name_idle_changes(self) -> None:
+        now, stored = flatten(self._recipe), stored_settings(self._output)
+        changed = [key for key in stored if stored[key] != now[key] and key != "model.export_dtype"]
+        if changed:
+            note(f"the change of {', '.join(changed)} has no effect; raise train.steps to go on")
 
     def _unevaluated(self) -> dict[str, Any] | None:
         """The metrics of the checkpoint's step, if a stop came before its evaluation ended."""
@@ -129,8 +143,17 @@ class Loop:
                 board.add(state.step, metrics)
                 status = _show(metrics, ["loss" if recipe.task == "sft" else "reward"])
                 display.update(state.step, metrics["step_tokens"], status, self._steps)
+                self._count_divergence(metrics)
                 if self._is_due(recipe.train.save_every):
                     self._save(actor)
+
+    def _count_divergence(self, metrics: dict[str, Any]) -> None:
+        self._diverged = self._diverged + 1 if metrics.get("skipped") == "non_finite" else 0
+        if self._diverged == _MOST_DIVERGED:
+            raise InputError(
+                f"the loss or gradient was not finite in {_MOST_DIVERGED} steps in a row, up to "
+                f"step {self._state.step}; lower optimizer.lr, and go back to a sound checkpoint"
+            )
 
     def _rewind(self) -> Timeline:
         """Cuts the logs and the trace back to the checkpoint's step."""
@@ -143,7 +166,8 @@ class Loop:
             folder.sync_logs(output)
             saved = checkpoints.save_checkpoint(output, state, actor.trainer, self._source)
         self._checkpoint, self._saved_step = saved, state.step
-        limit = self._recipe.train.save_total_limit
+        # These weights may be ruined, and an older checkpoint the only way back.
+        limit = None if self._diverged else self._recipe.train.save_total_limit
         checkpoints.prune_checkpoints(output, state.step, limit, self._damaged - {saved})
         self._damaged.clear()
         actor.timeline.write(state.step)
@@ -223,9 +247,8 @@ class Loop:
         try:
             with timeline.span("evaluation", max(state.step, 1)):
                 measured = self._task.evaluate(self._public_state(state.step, state.position))
-        except InputError:
-            self._stop.give_up_if_requested(0)  # The signal may be what broke it.
-            raise
+        except InputError as error:
+            self._stop.fail(error, 0)
         metrics = {prefix + self._task.eval_metric: measured}
         note(f"after {state.step} steps: {_show(metrics, list(metrics))}")
         return metrics

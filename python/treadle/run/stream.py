@@ -110,12 +110,11 @@ class Stream:
         span = self._timeline.span("reward", turn.step, REWARD, micro_batch=turn.micro_batch)
         give_up = partial(self._placement.stop.give_up_if_requested, turn.step)
         give_up()
-        # A signal also reaches any process that a function has started, and so spoils its result.
         try:
             with span if turn.step else nullcontext():
                 scores = self._rewards.score(micro.prompts, micro.groups, micro.state)
-        except InputError:
-            give_up()
-            raise
+        except InputError as error:
+            self._placement.stop.fail(error, turn.step)
+        # A signal also reaches any process that a function has started, and so spoils its result.
         give_up()
         return scores
