@@ -16,6 +16,10 @@ class RankError(RuntimeError):
     """Another process of the run died, stopped answering or failed; the message names it."""
 
 
+class WorkerError(RankError):
+    """A rollout or reference worker is lost for good. The actor's weights are unharmed."""
+
+
 @contextmanager
 def naming(subject: object) -> Iterator[None]:
     """Puts `subject` (a key, or a file and line) before the message of an error in the block."""

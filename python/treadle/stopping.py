@@ -7,12 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NoReturn, Self
+from typing import Self
 
-from treadle.errors import InputError
+from treadle.errors import InputError, WorkerError
 from treadle.progress import note
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_Kinds = type[Exception] | tuple[type[Exception], ...]
 _ECHO_SECONDS = 0.2  # A wrapper may pass on the Ctrl-C that the terminal has sent to both.
 _UNWINDING_SECONDS = 1.0
 
@@ -99,7 +100,7 @@ class Stop:
         self.cancel: Callable[[], None] | None = None
         """Ends the engine's verb in hand, from any thread."""
         self._number, self._committed = 0, 0
-        self._failure: InputError | None = None
+        self._failure: InputError | WorkerError | None = None
         self._announced = self._insisted = False
         self._lock, self._held = threading.Lock(), ExitStack()
 
@@ -116,17 +117,23 @@ class Stop:
         return bool(self._number or self._failure)
 
     @property
-    def failure(self) -> InputError | None:
+    def failure(self) -> InputError | WorkerError | None:
         """None after a signal, which also reaches a reward's processes and may be the cause."""
         return None if self._number else self._failure
 
-    def fail(self, error: InputError, step: int) -> NoReturn:
-        """For an error that leaves the weights whole, so that the run saves before it ends."""
-        if not self._failure:
-            self._failure = InputError(f"step {step}: {error}" if step else f"evaluation: {error}")
-            self._failure.__cause__ = error.__cause__
-        self.give_up_if_requested(step)
-        raise error
+    @contextmanager
+    def saving_on(self, kinds: _Kinds, step: int) -> Iterator[None]:
+        """Such an error leaves the weights whole, so it gives the step up as a signal would."""
+        try:
+            yield
+        except kinds as error:
+            if isinstance(error, WorkerError):
+                self._failure = self._failure or error
+            elif not self._failure:
+                self._failure = InputError(f"{f'step {step}' if step else 'evaluation'}: {error}")
+                self._failure.__cause__ = error.__cause__
+            self.give_up_if_requested(step)
+            raise
 
     def defer(self) -> None:
         _deferring.append(self)

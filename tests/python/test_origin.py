@@ -113,3 +113,15 @@ def test_no_output_goes_over_a_runs_own_file(cli, name):
     other = model_folder("other")
     assert "own file" in cli.refused("score", other, "train.jsonl", "--out", f"run/{name}")
     assert contents("run") == before
+
+
+def test_an_older_checkpoint_is_not_taken_for_the_newest(cli):
+    cli.ok("train", sft_recipe(model={"path": model_folder("base")}, train={"save_every": 1}))
+    Path("link").symlink_to("run")
+    before, longer = contents("run"), ("train", "recipe.yaml", "train.steps=3")
+    for step in (1, 9):
+        message = cli.refused(*longer, f"model.path=link/checkpoints/step-{step:06}")
+        assert "resumes from step-000002" in message
+    assert "own files" in cli.refused("export", "run", "--out", "run/checkpoints/step-000009")
+    assert contents("run") == before
+    cli.ok(*longer, "model.path=link/checkpoints/step-000002")

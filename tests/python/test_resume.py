@@ -20,6 +20,7 @@ from samples import (
 )
 from treadle import Source
 from treadle.run.checksums import write_checksums
+from treadle.run.shelf import Shelf
 
 LONGER = {"train": {"steps": 6, "batch_size": 4, "save_every": 2}, "optimizer": {"warmup_steps": 4}}
 
@@ -229,3 +230,19 @@ def test_a_change_that_comes_too_late_is_named(cli):
         "change of optimizer.lr has no effect"
         in cli.ok("train", "recipe.yaml", "optimizer.lr=1").err
     )
+
+
+def test_a_checkpoint_stays_while_a_worker_loads_it(cli):
+    paths = [Path(f"run/checkpoints/step-{step:06}") for step in range(4)]
+    paths[0].mkdir(parents=True)
+    shelf = Shelf(Path("run"), paths[0], 0)
+
+    def save(step):
+        paths[step].mkdir()
+        shelf.add(paths[step], step, 1)
+
+    with shelf.lending() as lent:
+        save(1), save(2)
+        assert kept() == [lent.name, paths[2].name]
+    save(3)
+    assert kept() == [paths[3].name]

@@ -204,3 +204,22 @@ def test_a_failing_reward_loses_no_finished_step(cli, placement):
     cli.ok("train", "recipe.yaml")
     assert outcome("run")[1:] == outcome("unbroken")[1:]
     assert logs()[0][-1]["eval_reward"] == read_jsonl("unbroken/metrics.jsonl")[-1]["eval_reward"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        ("raise asyncio.CancelledError", "mine: raised CancelledError"),
+        ("kwargs['log_extra']('grams', [{(1, 2): 3}] * 4)", "mine: raised TypeError"),
+        ("return [1e308] * 4", "mine: returned 1e+308"),
+        ("open('train.jsonl', 'w').write('{}')", "train.jsonl"),
+    ],
+)
+def test_a_fault_of_any_kind_ends_the_run_saved(cli, fault, named):
+    # It strikes in step 2, at the micro-batch that the second update is for.
+    count = "mine.calls = getattr(mine, 'calls', 0) + 1"
+    body = f"{count}\n    if mine.calls >= 4: {fault}\n    return [0, 1, 0, 1]"
+    recipe = recipe_with(body, rollout_micro_batch=1, mini_batch_size=1)
+    message = cli.refused("train", recipe, "train.steps=4")
+    assert named in message
+    assert list(kept_checkpoints(Path("run"))) == [len(logs()[0])]

@@ -233,6 +233,18 @@ def test_a_worker_that_keeps_dying_ends_the_run(cli, monkeypatch):
     assert re.search("error: rollout rank 0 was killed .* third start in a row", result.err)
 
 
+def test_a_worker_that_is_lost_for_good_loses_no_finished_step(cli, monkeypatch):
+    recipe()
+    train(cli, "output=alone")
+    with monkeypatch.context() as patch:
+        kill_on(patch, Sample=[5], Load=[2, 3, 4])
+        result = cli.run("train", "recipe.yaml", APART, "train.save_every=0")
+    assert result.status == 1
+    assert "third start in a row. The run is saved at step 1" in result.err
+    assert "resuming" in train(cli, APART)
+    assert_same_run()
+
+
 def test_a_stuck_reward_is_named_and_leaves_no_role_waiting(cli):
     stuck = "def evens(completions, trainer_state):\n  while trainer_state.global_step: pass\n"
     recipe(rewards=stuck + "  return [1] * len(completions)", reward_timeout=0.2)

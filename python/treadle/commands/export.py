@@ -6,7 +6,7 @@ from treadle.errors import InputError
 from treadle.model.source import require_vacant
 from treadle.recipe import StoredDType
 from treadle.run import checkpoints
-from treadle.run.contents import kept_checkpoints
+from treadle.run.contents import belongs_to_run, kept_checkpoints
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,8 @@ def run(args: argparse.Namespace) -> None:
             f"--step {args.step}: {args.run} has no such checkpoint; it keeps steps {steps}"
         )
     require_vacant(out := args.out.expanduser())
+    if belongs_to_run(out):
+        raise InputError(f"--out {out} is among a run's own files; choose another")
     if args.step is None:
         latest = checkpoints.latest_checkpoint(args.run.expanduser())
         assert latest

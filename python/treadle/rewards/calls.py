@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 from treadle.data.columns import fold
 from treadle.data.sets import Prompt, Prompts
 from treadle.errors import InputError, brief, naming
+from treadle.files import json_line
 from treadle.model.source import Source
 from treadle.recipe import Recipe
 from treadle.rewards.lookup import describe_failure, find_function
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _RETRY_SECONDS = 3.0
+_LARGEST = 1e100  # A group's variance must stay finite.
 _Function = str | Callable[..., Any]
 
 
@@ -147,14 +149,16 @@ class Rewards:
             }
             given["trainer_state"] = state or TrainerState()
             given["log_metric"] = lambda name, value: log.metrics[str(name)].append(float(value))
-            given["log_extra"] = lambda column, values: log.extras[str(column)].extend(values)
+            given["log_extra"] = lambda column, values: log.extras[str(column)].extend(
+                map(_loggable, values)
+            )
             try:
                 with _time_limit(seconds):
                     result = function(**{keyword: given[keyword] for keyword in keywords})
                     result = self._wait(result) if inspect.isawaitable(result) else result
                     result = result.tolist() if hasattr(result, "tolist") else result
                     return list(result) if isinstance(result, Iterator | tuple) else result
-            except (Exception, SystemExit, _Timeout) as error:
+            except (Exception, SystemExit, asyncio.CancelledError, _Timeout) as error:
                 return error
 
         def sample(place: int) -> str:
@@ -213,6 +217,11 @@ class Rewards:
         return InputError(f"raised {failure} on {sample(place)}")
 
 
+def _loggable(value: Any) -> Any:
+    json_line({"": value})  # It fails now, inside the function, rather than after the update.
+    return value
+
+
 def _with_folded_names(row: dict[str, Any]) -> dict[str, Any]:
     """A column headed "Right Answer" can also be asked for as right_answer."""
     return {fold(name): value for name, value in row.items()} | row
@@ -248,12 +257,12 @@ def _numbers(result: Any, count: int, sample: Callable[[int], str]) -> list[floa
         raise InputError(f"returned {found}; expected a list of {count}, one for each completion")
     for place, value in enumerate(result):
         try:
-            usable = value is None or math.isfinite(value)
+            usable = value is None or math.fabs(value) < _LARGEST
         except (TypeError, ValueError, OverflowError):
             usable = False
         if not usable:
             raise InputError(
                 f"returned {brief(value)} for {sample(place)}; "
-                "return a finite number, or None to skip it"
+                f"return a finite number of a size under {_LARGEST:g}, or None to skip it"
             )
     return [None if value is None else float(value) for value in result]

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from treadle.engine import Example, Group, GrpoLoss, StepStats
 from treadle.model.weights import Weights
@@ -17,10 +18,10 @@ class Actor:
         model: Model,
         trainer: Trainer,
         timeline: Timeline,
-        stored: Callable[[], Weights],
+        stored: Callable[[], AbstractContextManager[Weights]],
         stop: Stop,
     ) -> None:
-        """`stored` gives a model like this one that can be loaded now, and then synced."""
+        """`stored` gives a model like this one that can be loaded in its block, and then synced."""
         self.model, self.trainer, self.timeline, self.stored = model, trainer, timeline, stored
         self.stopwatch, self.stop = Stopwatch(model.team), stop
         self.steady = threading.Lock()

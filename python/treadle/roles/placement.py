@@ -4,12 +4,12 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from treadle.engine import Group
-from treadle.errors import RankError
+from treadle.errors import RankError, WorkerError
 from treadle.model.source import Source
 from treadle.model.weights import Weights
 from treadle.parallel.models import Model
@@ -118,9 +118,15 @@ class Placement:
 
     def sync(self, step: int) -> None:
         """Gives the samplers the actor's weights, between two of their micro-batches."""
-        if self._rollout:
-            with self._rollout.paused() as links, self._timeline.span("weight_sync", step):
-                self._send_weights(links)
+        if not self._rollout:
+            return
+        # The step is whole by now. The next job meets the same error, when the run can be saved.
+        with (
+            suppress(WorkerError),
+            self._rollout.paused() as links,
+            self._timeline.span("weight_sync", step),
+        ):
+            self._send_weights(links)
 
     def take_restarts(self) -> int:
         """How many workers have come back since the last call."""
@@ -153,7 +159,8 @@ class Placement:
         self._load(link, self._reference_weights())
 
     def _load_sampler(self, link: Link) -> None:
-        self._load(link, self._actor.stored())
+        with self._actor.stored() as weights:
+            self._load(link, weights)
         self._outlet.connect(link)
 
     def _send_weights(self, links: Sequence[Link]) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from treadle.errors import InputError, RankError
+from treadle.errors import InputError, RankError, WorkerError
 from treadle.progress import note
 from treadle.roles.errands import start_thread
 from treadle.roles.link import Link, LostError, Post
@@ -128,7 +128,7 @@ class Pool:
                         starts = 0
                 except LostError as lost:
                     if starts == _MOST_STARTS:
-                        raise RankError(f"{lost}; that was its third start in a row") from None
+                        raise WorkerError(f"{lost}; that was its third start in a row") from None
                     starts, lost_at = starts + 1, time.monotonic()
                     self._restart(post, lost)
         except BaseException as error:
@@ -150,7 +150,7 @@ class Pool:
         except InputError as error:
             if link.attempt == 1:
                 raise
-            raise link.lose(str(error)) from None  # A newer checkpoint may have replaced this one.
+            raise link.lose(str(error)) from None
         with self._changed:
             self._await(lambda: not self._paused)
             self._busy.add(link)

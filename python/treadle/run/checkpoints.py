@@ -1,7 +1,6 @@
 """Checkpoints: folders that hold all that resuming or exporting needs, and check themselves."""
 
 import shutil
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel, ValidationError
 
 from treadle.errors import InputError
-from treadle.files import parse_object, remove_folder, sync, writing_folder
+from treadle.files import parse_object, sync, writing_folder
 from treadle.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter, write_base
 from treadle.model.folders import is_model_file
 from treadle.model.source import Source
@@ -53,15 +52,6 @@ def save_checkpoint(run: Path, state: State, trainer: "Trainer", source: Source)
         write_checksums(partial)
     sync(run)
     return path
-
-
-def prune_checkpoints(run: Path, step: int, limit: int | None, damaged: Iterable[Path]) -> None:
-    """Once that of `step` is whole on disk. A damaged one must not count towards the limit."""
-    for path in damaged:
-        remove_folder(path)
-    if limit:
-        for old in [path for at, path in kept_checkpoints(run).items() if at <= step][:-limit]:
-            remove_folder(old)
 
 
 def read_checkpoint(path: Path) -> State:

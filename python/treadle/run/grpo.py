@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from treadle import engine
 from treadle.data.rows import Rows
 from treadle.data.sets import Prompts
+from treadle.errors import InputError
 from treadle.model.source import Source
 from treadle.recipe import Recipe
 from treadle.rewards.calls import Rewards, TrainerState
@@ -53,13 +54,13 @@ class Grpo:
         self.data.report()
 
     def step(self, batches: Iterator[Batch], lr: float) -> StepResult:
-        ahead = list(itertools.islice(batches, 1 + self._recipe.grpo.max_staleness))
+        step = (first := next(batches)).step
         self._stream.begin_step(self._actor.model.version)
-        for batch in ahead:
-            if batch.step not in self._issued:
-                prompts = [self.data.at(row) for row in batch.rows]
-                self._issued[batch.step] = self._stream.issue(prompts, batch.step, batch.state)
-        step = ahead[0].step
+        with self._actor.stop.saving_on(InputError, step):
+            for batch in (first, *itertools.islice(batches, self._recipe.grpo.max_staleness)):
+                if batch.step not in self._issued:
+                    prompts = [self.data.at(row) for row in batch.rows]
+                    self._issued[batch.step] = self._stream.issue(prompts, batch.step, batch.state)
         samples = self._issued.pop(step)
         updates = self._placement.beside_rewards(step, lambda: self._learn(step, samples, lr))
         stats = self._advantages(samples)
@@ -84,7 +85,8 @@ class Grpo:
             with span("mini_batch_step", step), span("micro_batch_steps", step):
                 for micro, part in pieces:
                     together = batch if grpo.scale_rewards == "batch" else [micro]
-                    for needed in together:
+                    # Colocated, no reward is left to fail once an update has changed the weights.
+                    for needed in together if self._pools else batch:
                         self._stream.accept(needed)
                     self._stream.add_reference(micro)
                     last = micro is pieces[-1][0]

@@ -58,7 +58,7 @@ def identify(
             note("this release makes other tokens of the same data than the run began with")
             continue
         run, other_way = Path(recipe.output), ""
-        if name == "model" and recipe.model.path:
+        if name == "model" and recipe.model.path and not recipe.grpo.beta:
             newest = [*kept_checkpoints(run).values()][-1]
             other_way = f", set model.path={newest} to go on without it"
         raise InputError(

@@ -3,12 +3,12 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from treadle import engine
-from treadle.errors import InputError, naming
+from treadle.errors import InputError, RankError, WorkerError, naming
 from treadle.files import remove_folder, writing_file
 from treadle.model.source import Source
 from treadle.model.weights import Weights
@@ -23,8 +23,8 @@ from treadle.roles.actor import Actor
 from treadle.run import checkpoints, folder
 from treadle.run.board import Board
 from treadle.run.checkpoints import State
-from treadle.run.contents import kept_checkpoints
 from treadle.run.identity import identify
+from treadle.run.shelf import Shelf
 from treadle.run.task import Batch, Task, mean
 from treadle.run.timeline import CONTROLLER, Timeline
 from treadle.stopping import StepGivenUpError, Stop
@@ -43,10 +43,9 @@ class Loop:
         self._keep_bytes, self._diverged = keep_bytes, 0
         self._recipe, self._source, self._task, self._team = recipe, source, task, team
         self._output, self._stop, settings = Path(recipe.output), stop, recipe.train
-        self._checkpoint, self._state = self._resume()
+        checkpoint, self._state = self._resume()
+        self._shelf = Shelf(self._output, checkpoint, self._state.step)
         self._page = Report(self._output)
-        self._saved_step, kept = self._state.step, kept_checkpoints(self._output)
-        self._damaged = {path for step, path in kept.items() if step > self._saved_step}
         self._state.export_dtype = recipe.model.export_dtype
         self._order = task.data.order(recipe)
         if not self._steps:
@@ -82,7 +81,7 @@ class Loop:
             self._name_idle_changes()
             self._rewind()  # The last start may have been killed just after it saved.
             self._report()
-            return self._checkpoint
+            return self._shelf.newest
         model, trainer = self._start()
         with writing_file(output / "recipe.yaml") as file:
             file.write(recipe_text(self._recipe.model_copy(update={"output": "."})))
@@ -94,18 +93,23 @@ class Loop:
                 if unevaluated:
                     self._evaluate_late(actor.timeline, unevaluated)
                 self._take_steps(actor)
-            if state.step > self._saved_step:
+            if failure := self._stop.failure:
+                self._end_with(failure, actor)
+            if state.step > self._shelf.step:
                 self._save(actor)
         self._stop.cancel = None
         if not self._stop.requested:
-            return self._checkpoint
-        if failure := self._stop.failure:
-            kept = (
-                f". The run is saved at step {state.step}, and resumes if its data stays the same"
-            )
-            raise InputError(f"{failure}{kept * bool(state.step)}") from failure.__cause__
+            return self._shelf.newest
         note(f"stopped after step {state.step} of {self._steps}; the same command resumes the run")
         return None
+
+    def _end_with(self, failure: InputError | WorkerError, actor: Actor) -> NoReturn:
+        if self._state.step > self._shelf.step:
+            with suppress(InputError, RankError):  # The failure may have ended other ranks.
+                self._save(actor)
+        step = self._shelf.step
+        kept = f". The run is saved at step {step}, and resumes if its data stays the same"
+        raise type(failure)(f"{failure}{kept * bool(step)}") from failure.__cause__
 
     def _name_idle_changes(self) -> None:
         now, stored = flatten(self._recipe), stored_settings(self._output)
@@ -152,7 +156,8 @@ class Loop:
         if self._diverged == _MOST_DIVERGED:
             raise InputError(
                 f"the loss or gradient was not finite in {_MOST_DIVERGED} steps in a row, up to "
-                f"step {self._state.step}; lower optimizer.lr, and go back to a sound checkpoint"
+                f"step {self._state.step}; lower optimizer.lr, and remove the checkpoints that "
+                "follow the last good step"
             )
 
     def _rewind(self) -> Timeline:
@@ -165,11 +170,11 @@ class Loop:
         with actor.timeline.span("save", state.step):
             folder.sync_logs(output)
             saved = checkpoints.save_checkpoint(output, state, actor.trainer, self._source)
-        self._checkpoint, self._saved_step = saved, state.step
         # These weights may be ruined, and an older checkpoint the only way back.
-        limit = None if self._diverged else self._recipe.train.save_total_limit
-        checkpoints.prune_checkpoints(output, state.step, limit, self._damaged - {saved})
-        self._damaged.clear()
+        is_suspect = self._diverged or self._stop.failure
+        self._shelf.add(
+            saved, state.step, None if is_suspect else self._recipe.train.save_total_limit
+        )
         actor.timeline.write(state.step)
         self._report()
 
@@ -179,15 +184,18 @@ class Loop:
         except (InputError, OSError) as error:
             note(f"going on without report.html: {error}")
 
-    def _stored_weights(self) -> Weights:
+    @contextmanager
+    def _stored_weights(self) -> Iterator[Weights]:
         dtype, seed = self._recipe.model.dtype, self._recipe.train.seed
-        return self._source.weights(dtype=dtype, seed=seed, folder=self._checkpoint)
+        with self._shelf.lending() as checkpoint:
+            yield self._source.weights(dtype=dtype, seed=seed, folder=checkpoint)
 
     def _start(self) -> tuple[Model, Trainer]:
         settings, optimizer = self._recipe.train, self._recipe.optimizer
         if self._source.has_adapters:
             self._prepare_base()
-        model = self._team.load(self._stored_weights())
+        with self._stored_weights() as weights:
+            model = self._team.load(weights)
         trainer = Trainer(
             model,
             betas=(optimizer.betas[0], optimizer.betas[1]),
@@ -199,9 +207,9 @@ class Loop:
             recompute=settings.recompute,
             keep_bytes=self._keep_bytes,
         )
-        if self._checkpoint:
-            trainer.load_state(self._checkpoint)
-            note(f"resuming from {self._checkpoint}")
+        if self._shelf.newest:
+            trainer.load_state(self._shelf.newest)
+            note(f"resuming from {self._shelf.newest}")
         info, rows = model.info, len(self._task.data.rows)
         size = f"{info.num_parameters:,} parameters, {info.num_trainable:,} trainable"
         note(f"{self._recipe.task} on {self._source.name}: {size}, {rows:,} rows")
@@ -213,7 +221,7 @@ class Loop:
         """An adapter is of use only with the very model that it was trained on."""
         recipe, source, base = self._recipe, self._source, self._output / "base"
         if source.random:
-            if not self._checkpoint:
+            if not self._shelf.newest:
                 remove_folder(base)  # An attempt that saved nothing may have had other settings.
             source.keep_random_base(
                 base, self._team, dtype=recipe.model.dtype, seed=recipe.train.seed
@@ -244,11 +252,11 @@ class Loop:
         if not self._recipe.data.eval_path:
             return {}
         state = self._state
-        try:
-            with timeline.span("evaluation", max(state.step, 1)):
-                measured = self._task.evaluate(self._public_state(state.step, state.position))
-        except InputError as error:
-            self._stop.fail(error, 0)
+        with (
+            self._stop.saving_on((InputError, WorkerError), 0),
+            timeline.span("evaluation", max(state.step, 1)),
+        ):
+            measured = self._task.evaluate(self._public_state(state.step, state.position))
         metrics = {prefix + self._task.eval_metric: measured}
         note(f"after {state.step} steps: {_show(metrics, list(metrics))}")
         return metrics
@@ -266,8 +274,10 @@ class Loop:
             schedule=optimizer.schedule,
             min_lr=optimizer.min_lr,
         )
-        batch = next(batches := self._batches())
-        result = self._task.step(itertools.chain([batch], batches), lr)
+        with self._stop.saving_on(InputError, step):
+            batch = next(batches := self._batches())
+        with self._stop.saving_on(WorkerError, step):
+            result = self._task.step(itertools.chain([batch], batches), lr)
         seconds = time.monotonic() - began
         timeline.add("global_step", began, began + seconds, step, CONTROLLER, 0)
         state.step += 1

@@ -21,8 +21,13 @@ def open_source(recipe: Recipe) -> Source:
         return Source.from_settings(recipe)
     stored = stored_settings(run)
     same_config = stored.get("model.config") == model.config
-    if same_config and model.path and Path(model.path).parent == run / "checkpoints":
-        return _stand_in(recipe, "model.path is this run's own checkpoint")
+    if (
+        same_config
+        and model.path
+        and Path(model.path).parent.resolve() == run.resolve() / "checkpoints"
+    ):
+        wanted = None if stored["model.path"] == model.path else Path(model.path).name
+        return _stand_in(recipe, "model.path is this run's own checkpoint", wanted)
     try:
         return Source.from_settings(recipe, _hub_commits(run))
     except InputError as error:
@@ -40,7 +45,7 @@ def _hub_commits(run: Path) -> dict[str, str]:
     return {}
 
 
-def _stand_in(recipe: Recipe, reason: str) -> Source:
+def _stand_in(recipe: Recipe, reason: str, wanted: str | None = None) -> Source:
     if recipe.grpo.beta > 0:
         raise InputError(
             f"{reason}, and grpo.beta needs the model that the run began with; "
@@ -49,6 +54,11 @@ def _stand_in(recipe: Recipe, reason: str) -> Source:
     latest = checkpoints.latest_checkpoint(Path(recipe.output))
     assert latest
     folder = latest[0].absolute()
+    if wanted not in (None, folder.name):
+        raise InputError(
+            f"model.path names {wanted}, but this run resumes from {folder.name}; to go back, "
+            "move the later checkpoints away, or choose another output"
+        )
     # As a source of random weights, it gives the config and the tokenizer alone.
     model = recipe.model.model_copy(update={"path": str(folder), "config": {}, "init": "random"})
     source = Source.from_settings(recipe.model_copy(update={"model": model}))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from treadle.data.rows import Rows
 from treadle.data.sets import Examples
 from treadle.engine import Example
+from treadle.errors import InputError
 from treadle.model.source import Source
 from treadle.recipe import Recipe
 from treadle.rewards.calls import TrainerState
@@ -30,7 +31,9 @@ class Sft:
         self.data.report()
 
     def step(self, batches: Iterator[Batch], lr: float) -> StepResult:
-        self._actor.forward_backward([self.data.at(row) for row in next(batches).rows])
+        with self._actor.stop.saving_on(InputError, (batch := next(batches)).step):
+            examples = [self.data.at(row) for row in batch.rows]
+        self._actor.forward_backward(examples)
         update = self._actor.optim_step(lr)
         return StepResult([update], update.tokens, {"step_target_tokens": update.target_tokens})
 

@@ -110,11 +110,11 @@ class Stream:
         span = self._timeline.span("reward", turn.step, REWARD, micro_batch=turn.micro_batch)
         give_up = partial(self._placement.stop.give_up_if_requested, turn.step)
         give_up()
-        try:
-            with span if turn.step else nullcontext():
-                scores = self._rewards.score(micro.prompts, micro.groups, micro.state)
-        except InputError as error:
-            self._placement.stop.fail(error, turn.step)
+        with (
+            self._placement.stop.saving_on(InputError, turn.step),
+            span if turn.step else nullcontext(),
+        ):
+            scores = self._rewards.score(micro.prompts, micro.groups, micro.state)
         # A signal also reaches any process that a function has started, and so spoils its result.
         give_up()
         return scores
