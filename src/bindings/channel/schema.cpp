@@ -163,7 +163,7 @@ void Schema::put(Output& out, py::handle value) const {
       return out.text({text, static_cast<size_t>(size)});
     }
     case Kind::bytes: {
-      const std::string_view bytes = py::reinterpret_borrow<py::bytes>(value);
+      const std::string_view bytes(PyBytes_AS_STRING(value.ptr()), PyBytes_GET_SIZE(value.ptr()));
       if (out.lends_bytes && bytes.size() >= kLentFrom) return out.bytes_in_part(borrow(value));
       return out.text(bytes);
     }
