@@ -176,6 +176,10 @@ class ParallelSettings(Section):
     def ranks(self) -> int:
         return self.dp * self.tp * self.pp * self.cp
 
+    def for_engine(self) -> dict[str, Any] | None:
+        """The arguments of `engine.Parallel`, or None where a plain model will do."""
+        return self.model_dump(exclude={"timeout"}, exclude_defaults=True) or None
+
 
 class RoleSettings(Section):
     """The layout of a role that has processes of its own."""
@@ -222,13 +226,19 @@ class Settings(Section):
     reference: RoleSettings = RoleSettings()
     cluster: ClusterSettings = ClusterSettings()
 
-    def changed(self) -> dict[str, Any]:
-        """The settings that differ from their defaults, by dotted key."""
+    def by_key(self, *, exclude_defaults: bool = False) -> dict[str, Any]:
+        """The sections' settings, by dotted key."""
         return {
             f"{name}.{key}": value
             for name in SECTIONS
-            for key, value in getattr(self, name).model_dump(exclude_defaults=True).items()
+            for key, value in getattr(self, name)
+            .model_dump(exclude_defaults=exclude_defaults)
+            .items()
         }
+
+    def changed(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        return self.by_key(exclude_defaults=True)
 
 
 class Recipe(Settings):
@@ -280,19 +290,14 @@ class Recipe(Settings):
 
     def idle(self) -> list[str]:
         """Remarks on settings that wait for another. Shared recipes have such, so they may stay."""
-        needs = {
-            "train.eval_every": (
-                "data.eval_path",
-                self.data.eval_path or not self.train.eval_every,
-            ),
-            "grpo.num_generations_eval": ("data.eval_path", self.data.eval_path),
-            "optimizer.decay_vectors": ("optimizer.weight_decay", self.optimizer.weight_decay),
-        }
-        return [
-            f"{key} has no effect without {needs[key][0]}"
-            for key in self.changed()
-            if key in needs and not needs[key][1]
-        ]
+        changed, needs = self.changed(), []
+        if not self.data.eval_path:
+            if self.train.eval_every:
+                needs.append(("train.eval_every", "data.eval_path"))
+            needs.append(("grpo.num_generations_eval", "data.eval_path"))
+        if not self.optimizer.weight_decay:
+            needs.append(("optimizer.decay_vectors", "optimizer.weight_decay"))
+        return [f"{key} has no effect without {other}" for key, other in needs if key in changed]
 
     def _check_grpo(self) -> None:
         grpo, batch_size = self.grpo, self.train.batch_size

@@ -257,13 +257,8 @@ def validate_section(schema: type[T], name: str, values: dict[str, Any]) -> T:
 def stored_settings(run: Path) -> dict[str, Any]:
     """By dotted key, those that a run last trained with; none if its recipe cannot be read."""
     with suppress(InputError):
-        return flatten(load_recipe(run / "recipe.yaml"))
+        return load_recipe(run / "recipe.yaml").by_key()
     return {}
-
-
-def flatten(recipe: Recipe) -> dict[str, Any]:
-    tree = recipe.model_dump()
-    return {f"{name}.{key}": value for name in SECTIONS for key, value in tree[name].items()}
 
 
 def _explain(errors: ValidationError, *section: str) -> str:

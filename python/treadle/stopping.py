@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request to save and leave, which a second Ctrl-C overrides."""
+"""A request to save and leave, from a signal or an error. A second Ctrl-C overrides it."""
 
 import os
 import select

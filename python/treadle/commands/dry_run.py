@@ -59,10 +59,7 @@ def _check_model(recipe: Recipe, source: Source) -> None:
     """The adapters and the layouts, as a run checks them."""
     _ = source.info
     source.check_adapters()
-    weights = source.weights(device="cpu")
-    layout = recipe.parallel.model_dump(exclude={"timeout"}, exclude_defaults=True)
-    weights.process_groups(layout or None)
-    check_layouts(recipe, weights)
+    check_layouts(recipe, source.weights(device="cpu"))
     for remark in recipe.idle():
         note(remark)
 

@@ -39,10 +39,8 @@ class Order:
 
     def _shuffle(self, epoch: int) -> Sequence[int]:
         """Written out, since Python does not promise that `random.shuffle` will stay as it is."""
-        rows, draw = (
-            array("I", range(self._count)),
-            random.Random(f"{self._seed}/{epoch}").getrandbits,
-        )
+        rows = array("I", range(self._count))
+        draw = random.Random(f"{self._seed}/{epoch}").getrandbits
         for last in range(self._count - 1, 0, -1):
             bits = (last + 1).bit_length()
             while (other := draw(bits)) > last:

@@ -186,7 +186,7 @@ class Team:
         return result
 
     def _layout(self) -> dict[str, Any] | None:
-        layout = self.settings.model_dump(exclude={"timeout"}, exclude_defaults=True)
+        layout = self.settings.for_engine()
         return layout | self._hints if layout else None
 
     def _start_followers(self) -> None:

@@ -44,11 +44,11 @@ def run_on_roles(recipe: Recipe, lead: Callable[[Team, Pools], None]) -> None:
 
 
 def check_layouts(recipe: Recipe, weights: Weights) -> None:
-    """Refuses a worker's layout that does not fit the model, in the words of its own section."""
-    for role, settings in {part.role: part.layout for part in parts_of(recipe)[1:]}.items():
-        layout = settings.model_dump(exclude={"timeout"}, exclude_defaults=True)
+    """Refuses a role's layout that does not fit the model, in the words of its own section."""
+    weights.process_groups(recipe.parallel.for_engine())
+    for role, layout in {part.role: part.layout for part in parts_of(recipe)[1:]}.items():
         try:
-            weights.process_groups(layout or None)
+            weights.process_groups(layout.for_engine())
         except InputError as error:
             raise InputError(str(error).replace("parallel.", f"{role}.")) from None
 

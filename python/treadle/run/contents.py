@@ -7,10 +7,10 @@ from pathlib import Path
 
 from treadle.files import writing_file
 from treadle.progress import note
-from treadle.run.folder import is_run
+from treadle.run.folder import LOCK, LOGS, is_run
 
 _EXPORTED = "exported.json"
-_FILES = ("recipe.yaml", "metrics.jsonl", "samples.jsonl", "trace.json", "treadle.lock", _EXPORTED)
+_FILES = ("recipe.yaml", "trace.json", *LOGS, LOCK, _EXPORTED)
 
 
 def kept_checkpoints(run: Path) -> dict[int, Path]:

@@ -14,8 +14,8 @@ from treadle.files import json_line, remove_leftovers, sync, writing_file
 from treadle.progress import note
 
 STATE = "run_state.json"
-_LOCK = "treadle.lock"  # It stays when the run ends, and so also marks the folder as a run's.
-_LOGS = ("metrics.jsonl", "samples.jsonl")
+LOCK = "treadle.lock"  # It stays when the run ends, and so also marks the folder as a run's.
+LOGS = ("metrics.jsonl", "samples.jsonl")
 _WHOLE_LINE = re.compile(rb'\{"step": (\d+),.*\}\n')
 
 _locks: list[IO[str]] = []
@@ -32,7 +32,7 @@ os.register_at_fork(after_in_child=_close_locks)
 
 def is_run(folder: Path) -> bool:
     """People delete a lock file after a crash, so a checkpoint is proof too."""
-    return (folder / _LOCK).is_file() or any(folder.glob(f"checkpoints/step-*/{STATE}"))
+    return (folder / LOCK).is_file() or any(folder.glob(f"checkpoints/step-*/{STATE}"))
 
 
 def check_output(folder: Path) -> None:
@@ -46,7 +46,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Makes the folder if need be. The system drops the lock however the process ends."""
     with naming(f"cannot write output {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / _LOCK).open("a")
+        lock = (folder / LOCK).open("a")
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -86,13 +86,13 @@ def replace_metrics(folder: Path, metrics: dict[str, Any]) -> None:
 
 
 def sync_logs(folder: Path) -> None:
-    for path in filter(Path.exists, map(folder.joinpath, _LOGS)):
+    for path in filter(Path.exists, map(folder.joinpath, LOGS)):
         sync(path)
 
 
 def rewind_logs(folder: Path, step: int) -> None:
     """Drops what was logged after `step`, since those steps will run again, and any torn line."""
-    for path in filter(Path.exists, map(folder.joinpath, _LOGS)):
+    for path in filter(Path.exists, map(folder.joinpath, LOGS)):
         with path.open("r+b") as log:
             kept = 0
             for line in log:

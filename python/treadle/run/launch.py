@@ -42,7 +42,6 @@ def _lead(recipe: Recipe, team: Team, pools: Pools, stop: Stop) -> None:
     from treadle.run import grpo, loop, sft  # After the quick checks: torch takes seconds to load.
 
     _ = source.info  # A fault in the config is not the layout's.
-    team.check(source.weights(adapters=fresh))
     check_layouts(recipe, source.weights(adapters=fresh))
     task: sft.Sft | grpo.Grpo
     if recipe.task == "grpo":

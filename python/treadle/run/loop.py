@@ -16,7 +16,7 @@ from treadle.parallel.models import Model, Trainer
 from treadle.parallel.team import Team
 from treadle.progress import note, progress
 from treadle.recipe import Recipe
-from treadle.recipe_file import flatten, recipe_text, stored_settings
+from treadle.recipe_file import recipe_text, stored_settings
 from treadle.report.page import Report
 from treadle.rewards.calls import TrainerState
 from treadle.roles.actor import Actor
@@ -112,7 +112,7 @@ class Loop:
         raise type(failure)(f"{failure}{kept * bool(step)}") from failure.__cause__
 
     def _name_idle_changes(self) -> None:
-        now, stored = flatten(self._recipe), stored_settings(self._output)
+        now, stored = self._recipe.by_key(), stored_settings(self._output)
         changed = [key for key in stored if stored[key] != now[key] and key != "model.export_dtype"]
         if changed:
             note(f"the change of {', '.join(changed)} has no effect; raise train.steps to go on")
@@ -296,7 +296,7 @@ class Loop:
         for name in sorted({name for update in result.updates for name in update.auxiliary_losses}):
             metrics[name] = mean([update.auxiliary_losses.get(name) for update in result.updates])
         metrics |= self._account_for_time(actor, result.updates)
-        metrics |= {key: value for key, value in result.metrics.items() if key not in metrics}
+        metrics |= result.metrics
         for reason in {update.skipped for update in result.updates if update.skipped}:
             metrics["skipped"] = reason
             note(f"step {state.step}: an update was skipped, because {_SKIP_REASONS[reason]}")
