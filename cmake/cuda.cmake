@@ -34,8 +34,9 @@ if(NOT CMAKE_CUDA_COMPILER_LAUNCHER)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
-# Machine code for H100 and GB200, and PTX for what comes after.
-set(TREADLE_NVCC_OPTIONS "--generate-code=arch=compute_90,code=[sm_90,sm_100,compute_90]"
+# Machine code for Ampere and Ada, Hopper and both Blackwells, and PTX for what comes after.
+set(TREADLE_NVCC_OPTIONS "--generate-code=arch=compute_80,code=sm_80"
+                         "--generate-code=arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90]"
                          -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
 if(TREADLE_TESTS)
   list(APPEND TREADLE_NVCC_OPTIONS -Xptxas=--warn-on-spills)

@@ -21,18 +21,19 @@ if(NOT TREADLE_TORCH)
   return()
 endif()
 
+set(with_cuda_headers kernels/gpu.cpp runtime/replayer.cpp)
 treadle_library(engine FOLDERS kernels kernels/aten kernels/cuda_ops kernels/reference kernels/tuned
                                runtime rollout train
-                EXCEPT ${tensor_free} runtime/replayer.cpp
+                EXCEPT ${tensor_free} ${with_cuda_headers}
                 LINKS treadle_graph treadle_cpu treadle_torch OpenMP::OpenMP_CXX)
 if(TREADLE_HAS_CUDA)
   target_link_libraries(treadle_engine PRIVATE treadle_cuda)
   set_property(SOURCE kernels/cuda_ops/cuda_ops.cpp PROPERTY COMPILE_DEFINITIONS TREADLE_HAS_CUDA)
 endif()
 # Apart, so that no other file sees CUDA's headers.
-add_library(treadle_replayer OBJECT runtime/replayer.cpp)
-target_link_libraries(treadle_replayer PRIVATE treadle_base treadle_torch treadle_torch_cuda)
-target_link_libraries(treadle_engine PRIVATE treadle_replayer)
+add_library(treadle_gpu OBJECT ${with_cuda_headers})
+target_link_libraries(treadle_gpu PRIVATE treadle_base treadle_torch treadle_torch_cuda)
+target_link_libraries(treadle_engine PRIVATE treadle_gpu)
 target_precompile_headers(treadle_engine PRIVATE kernels/tensor.h)
 
 if(TREADLE_PYTHON)

@@ -4,14 +4,15 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-QWEN3_600M: dict[str, Any] = {
-    "model_type": "qwen3",
+# Qwen2.5-1.5B
+DENSE: dict[str, Any] = {
+    "model_type": "qwen2",
     "vocab_size": 151936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
     "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
     "head_dim": 128,
     "tie_word_embeddings": True,
 }
@@ -57,6 +58,7 @@ class Job:
     samples: int = 1
     new_tokens: int = 0
     micro_batch_tokens: int = 8192
+    lora_rank: int = 0
 
     def ids(self) -> list[list[int]]:
         vocabulary = range(self.config["vocab_size"])
@@ -78,15 +80,17 @@ class Job:
 
 
 FULL = {
-    "sft": Job(QWEN3_600M, rows=32, length=2048),
-    "decode": Job(QWEN3_600M, rows=64, length=128, new_tokens=128),
-    "grpo": Job(QWEN3_600M, rows=8, length=128, samples=8, new_tokens=256),
+    "sft": Job(DENSE, rows=32, length=2048),
+    "lora": Job(DENSE, rows=32, length=2048, lora_rank=16),
+    "decode": Job(DENSE, rows=64, length=128, new_tokens=128),
+    "grpo": Job(DENSE, rows=8, length=128, samples=8, new_tokens=256),
     "glm": Job(GLM, rows=1, length=8192),
 }
 TINY = {
-    "sft": Job(QWEN3_600M | _TINY, rows=4, length=16, micro_batch_tokens=32),
-    "decode": Job(QWEN3_600M | _TINY, rows=2, length=8, new_tokens=3),
-    "grpo": Job(QWEN3_600M | _TINY, 2, 8, samples=2, new_tokens=3, micro_batch_tokens=32),
+    "sft": Job(DENSE | _TINY, rows=4, length=16, micro_batch_tokens=32),
+    "lora": Job(DENSE | _TINY, rows=4, length=16, micro_batch_tokens=32, lora_rank=2),
+    "decode": Job(DENSE | _TINY, rows=2, length=8, new_tokens=3),
+    "grpo": Job(DENSE | _TINY, 2, 8, samples=2, new_tokens=3, micro_batch_tokens=32),
     "glm": Job(GLM | _TINY | _TINY_GLM, rows=1, length=24),
 }
 

@@ -9,8 +9,9 @@ import treadle
 from jobs import LEARNING_RATE, Job, reward
 
 
-def load(folder: Path, device: str) -> treadle.Model:
-    return treadle.Source(folder, device=device).load(dtype="bfloat16")
+def load(folder: Path, device: str, job: Job) -> treadle.Model:
+    lora = {"rank": job.lora_rank} if job.lora_rank else None
+    return treadle.Source(folder, device=device, lora=lora).load(dtype="bfloat16")
 
 
 def _surprise(groups: list[treadle.Group]) -> float:
@@ -48,4 +49,4 @@ def grpo(model: treadle.Model, job: Job) -> Callable[[], float]:
     return step
 
 
-glm = sft
+lora = glm = sft

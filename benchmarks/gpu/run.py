@@ -47,7 +47,7 @@ def measure(
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    step = getattr(side, name)(side.load(folder, device), job)
+    step = getattr(side, name)(side.load(folder, device, job), job)
     for _ in range(1 + steps):  # The first warms up.
         began = time.perf_counter()
         surprises.append(step())

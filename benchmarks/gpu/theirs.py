@@ -4,21 +4,26 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers
 from jobs import LEARNING_RATE, Job, reward
 
 
-def load(folder: Path, device: str) -> Any:
+def load(folder: Path, device: str, job: Job) -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    if rank := job.lora_rank:
+        config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     return model.to(device)
 
 
 def _updater(model: Any) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=0, fused=True)
 
     def update() -> None:
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        torch.nn.utils.clip_grad_norm_(trained, 1)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -79,4 +84,4 @@ def grpo(model: Any, job: Job) -> Callable[[], float]:
     return step
 
 
-glm = sft
+lora = glm = sft

@@ -165,7 +165,7 @@ class Model:
         first_index: int = 0,
         micro_batch_tokens: int = 4096,
         max_sequences: int = 256,
-        cache_bytes: int = 2 << 30,
+        cache_bytes: int | None = None,
         record_routing: bool = False,
     ) -> Rollout:
         """Samples `n` completions of each prompt; the groups come in the order that they finish.
@@ -398,6 +398,9 @@ def kernel_sets() -> list[str]:
 
 def find_device(name: str) -> str:
     """From "auto", "cpu", "cuda" or "cuda:1" to a device that this machine has."""
+
+def exit_on_nccl_errors() -> None:
+    """Makes an error in torch's NCCL watchdog end the process with status 1, and not abort it."""
 
 def cuda_kernels_built() -> bool: ...
 def cuda_graphs_built() -> bool: ...

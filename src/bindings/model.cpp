@@ -111,8 +111,8 @@ TreeLogProbs score_completions(SharedModel& self, const std::vector<Group>& grou
 SharedRollout sample(const ModelPtr& self, std::vector<Tokens> prompts, int64_t n,
                      int64_t max_tokens, double temperature, int64_t top_k, double top_p,
                      Tokens stop_tokens, uint64_t seed, uint64_t step, int64_t first_index,
-                     int64_t micro_batch_tokens, int64_t max_sequences, int64_t cache_bytes,
-                     bool record_routing) {
+                     int64_t micro_batch_tokens, int64_t max_sequences,
+                     std::optional<int64_t> cache_bytes, bool record_routing) {
   const SamplingOptions options{n,
                                 max_tokens,
                                 temperature,
@@ -166,6 +166,9 @@ void bind_model(py::module_& m) {
       .def_property_readonly(
           "_decode_seconds",
           [](const SharedRollout& self) { return self.rollout.decode_seconds(); })
+      .def_property_readonly(
+          "_replayed_steps",
+          [](const SharedRollout& self) { return self.rollout.replayed_steps(); })
       .def("__iter__", [](const py::object& self) { return self; })
       .def("__next__", [](SharedRollout& self) {
         std::optional<Group> group = self.model->run([&] { return self.rollout.next(); });

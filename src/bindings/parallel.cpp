@@ -51,6 +51,7 @@ void bind_parallel(py::module_& m) {
            "target_share"_a = defaults.target_share);
   py::class_<World>(m, "World")
       .def(py::init<int, const std::map<Ranks, std::string>&>(), "rank"_a, "groups"_a);
+  m.def("exit_on_nccl_errors", &exit_on_nccl_errors);
   m.def(
       "process_groups",
       [](const std::string& config, const std::optional<LoadOptions>& tuning,

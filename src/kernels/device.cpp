@@ -20,17 +20,6 @@ int count_devices(c10::DeviceType type) {
   return c10::impl::hasDeviceGuardImpl(type) ? c10::impl::VirtualGuardImpl(type).deviceCount() : 0;
 }
 
-// 0 if it is not known.
-double total_memory(Device device) {
-  if (device.is_cuda()) {
-    (void)at::empty({1}, device);  // torch sets up its allocator at first use.
-    return static_cast<double>(at::accelerator::getMemoryInfo(device.index()).second);
-  }
-  struct sysinfo machine {};
-  if (sysinfo(&machine) != 0) return 0;
-  return static_cast<double>(machine.totalram + machine.totalswap) * machine.mem_unit;
-}
-
 }  // namespace
 
 Device find_device(const std::string& name) {
@@ -103,12 +92,27 @@ void wait_for_device(Device device) {
 NoTransfers::NoTransfers() { ++refusals; }
 NoTransfers::~NoTransfers() { --refusals; }
 
+double total_memory(Device device) {
+  if (device.is_cuda()) {
+    (void)at::empty({1}, device);  // torch sets up its allocator at first use.
+    return static_cast<double>(at::accelerator::getMemoryInfo(device.index()).second);
+  }
+  struct sysinfo machine {};
+  if (sysinfo(&machine) != 0) return 0;
+  return static_cast<double>(machine.totalram + machine.totalswap) * machine.mem_unit;
+}
+
 void require_memory(double bytes, std::string_view what, Device device) {
   constexpr double kGiB = 1 << 30;
   if (const double total = total_memory(device); total > 0 && bytes > total) {
     throw InputError("{} would take {:.1f} GiB, and {} has {:.1f} GiB", what, bytes / kGiB,
                      device.is_cpu() ? "this machine" : device.str(), total / kGiB);
   }
+}
+
+std::string first_line(const std::exception& error) {
+  const std::string text = error.what();
+  return text.substr(0, text.find('\n'));
 }
 
 void warn(std::string_view text) { std::cerr << "warning: " + std::string(text) + "\n"; }

@@ -37,8 +37,13 @@ class NoTransfers {
   ~NoTransfers();
 };
 
+// In bytes, or 0 if it is not known.
+double total_memory(Device device);
 // Throws InputError if `bytes` for `what` exceed the device's memory.
 void require_memory(double bytes, std::string_view what, Device device);
+
+// torch's messages go on with advice and a backtrace.
+std::string first_line(const std::exception& error);
 
 // Tells the user, on standard error, that something runs more slowly than it should.
 void warn(std::string_view text);

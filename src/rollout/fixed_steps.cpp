@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "batch/symbols.h"
+#include "kernels/gpu.h"
 #include "ops/experts.h"
 
 namespace treadle {
@@ -26,6 +27,14 @@ void pad(DecodeBatch& batch, int64_t rows, int32_t spare_slot) {
   }
 }
 
+// Elsewhere ATen's grouped product reads its offsets on the host.
+bool can_replay_experts(const Executor& executor) {
+  const std::optional<GpuModel> gpu = GpuModel::of(executor.device());
+  const auto is_grouped = [](const Node& node) { return node.as<ops::GroupedLinear>() != nullptr; };
+  return !gpu || gpu->has_grouped_products() ||
+         std::ranges::none_of(executor.graph().nodes(), is_grouped);
+}
+
 }  // namespace
 
 void feed_decoding(Feed& feed, DecodeBatch& batch) {
@@ -42,10 +51,7 @@ FixedSteps::FixedSteps(const Executor& executor, Feed caches)
     : executor_(&executor),
       caches_(std::move(caches)),
       replayer_(Replayer::make(executor.device())),
-      records_(replayer_ && (replayer_->takes_grouped_products() ||
-                             std::ranges::none_of(executor.graph().nodes(), [](const Node& node) {
-                               return node.as<ops::GroupedLinear>() != nullptr;
-                             }))) {}
+      records_(replayer_ && can_replay_experts(executor)) {}
 
 FixedSteps::Bucket& FixedSteps::bucket_for(int64_t rows, int64_t max_keys) {
   Bucket& bucket = buckets_[{rows, max_keys}];
@@ -67,9 +73,9 @@ void FixedSteps::record(Bucket& bucket) {
     records_ = false;  // Some op has no kernel but its reference, as in fp32.
   } catch (const c10::OutOfMemoryError&) {
     throw;
-  } catch (const c10::Error& error) {
+  } catch (const std::exception& error) {
     warn(fmt::format("decoding goes on without CUDA graphs; TREADLE_CUDA_GRAPHS=0 skips them: {}",
-                     error.what_without_backtrace()));
+                     first_line(error)));
     records_ = false;
   }
 }
@@ -93,7 +99,10 @@ TensorMap FixedSteps::run(DecodeBatch batch) {
   bucket.feed.layout = std::move(now.layout);
 
   if (records_ && !bucket.replay) record(bucket);
-  if (bucket.replay) bucket.replay();
+  if (bucket.replay) {
+    bucket.replay();
+    ++replays_;
+  }
   TensorMap results = on_host(bucket.replay ? bucket.results : executor_->run(bucket.feed));
   for (auto& [name, result] : results) result = result.narrow(0, 0, samples);
   return results;

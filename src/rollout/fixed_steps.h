@@ -20,6 +20,8 @@ class FixedSteps {
   }
   // The graph's results, on the host.
   TensorMap run(DecodeBatch batch);
+  // How many of the steps so far were replayed.
+  int64_t replays() const { return replays_; }
 
  private:
   struct Bucket {
@@ -35,6 +37,7 @@ class FixedSteps {
   Feed caches_;
   std::unique_ptr<Replayer> replayer_;
   bool records_;
+  int64_t replays_ = 0;
   std::map<std::pair<int64_t, int64_t>, Bucket> buckets_;
 };
 

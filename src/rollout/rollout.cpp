@@ -24,13 +24,17 @@ void check(const Model& model, const std::vector<Tokens>& prompts, const Samplin
                   "above 0 and at most 1");
   require_positive("micro_batch_tokens", options.micro_batch_tokens);
   require_positive("max_sequences", options.max_sequences);
-  require_positive("cache_bytes", options.cache_bytes);
+  require_positive("cache_bytes", options.cache_bytes.value_or(1));
   for (size_t i = 0; i < prompts.size(); ++i) {
     const std::string what = "prompt " + std::to_string(options.first_index + i);
     if (prompts[i].empty()) throw InputError("{} is empty", what);
     model.check_ids(prompts[i], what);
     model.check_length(std::ssize(prompts[i]) + 1, what + " with one new token");
   }
+}
+
+int64_t default_cache_bytes(Device device) {
+  return device.is_cuda() ? static_cast<int64_t>(total_memory(device) / 4) : int64_t{2} << 30;
 }
 
 // One pass's results for one replica, as views of a list of integers. One rank fills each element
@@ -87,9 +91,12 @@ Rollout::Rollout(std::shared_ptr<Model> model, std::vector<Tokens> prompts,
   for (const CacheInput& cache : program.caches) {
     slot_bytes += cache.type.width() * dtype_bytes(cache.type.dtype());
   }
-  const auto widest =
-      placement.reduce(at::full({1}, slot_bytes, at::kLong), "sizing the KV cache", Reducer::max)
-          .item<int64_t>();
+  // Every rank must come to the same number of slots.
+  const int64_t cache_bytes = options.cache_bytes.value_or(default_cache_bytes(model_->device()));
+  const int64_t own_slots = std::min(cache_bytes / std::max<int64_t>(slot_bytes, 1), kMaxSlots);
+  const int64_t affordable =
+      -placement.reduce(at::full({1}, -own_slots, at::kLong), "sizing the KV cache", Reducer::max)
+           .item<int64_t>();
   const int replicas = placement.mesh().size(Axis::replicas);
   for (int replica = 0; replica < replicas; ++replica) {
     std::vector<Tokens> own;
@@ -98,8 +105,7 @@ Rollout::Rollout(std::shared_ptr<Model> model, std::vector<Tokens> prompts,
     SamplingOptions own_options = options;
     own_options.first_index += replica;
     batchers_.emplace_back(std::move(own), own_options,
-                           definition.position_limit.value_or(kMaxSlots),
-                           std::min(options.cache_bytes / widest, kMaxSlots), replicas);
+                           definition.position_limit.value_or(kMaxSlots), affordable, replicas);
   }
 
   const Executor* lone = model_->backend().is_for_devices() ? runner_->lone_executor() : nullptr;
@@ -141,6 +147,7 @@ void Rollout::run_batch() {
   if (fixed_steps_ && FixedSteps::takes(batch)) {
     if (model_->cancel) throw Cancelled();
     take(0, fixed_steps_->run(batch));
+    replayed_steps_ = fixed_steps_->replays();
   } else {
     feed_decoding(feed_, batch);
     recorder_.feed(feed_, batch.tokens, batch.slots, batch.draws);

@@ -25,6 +25,8 @@ class Rollout {
 
   // The time spent in passes that held no prompt token.
   double decode_seconds() const { return decode_seconds_; }
+  // The passes that were replayed from a recording.
+  int64_t replayed_steps() const { return replayed_steps_; }
 
  private:
   bool has_work() const;
@@ -41,6 +43,7 @@ class Rollout {
   std::unique_ptr<FixedSteps> fixed_steps_;
   Recorder recorder_;
   double decode_seconds_ = 0;
+  int64_t replayed_steps_ = 0;
 };
 
 }  // namespace treadle

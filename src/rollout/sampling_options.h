@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "batch/forest.h"
 
 namespace treadle {
@@ -20,7 +22,8 @@ struct SamplingOptions {
   // These bound the work in flight, and change no result.
   int64_t micro_batch_tokens = 4096;
   int64_t max_sequences = 256;
-  int64_t cache_bytes = int64_t{2} << 30;  // Exceeded only if one sequence needs more.
+  // Exceeded only if one sequence needs more. By default 2 GiB, or a quarter of a GPU's memory.
+  std::optional<int64_t> cache_bytes;
 
   bool record_routing = false;  // Whether each group gets its `routing`.
 };

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "kernels/cuda_ops/cuda_ops.h"
+#include "kernels/gpu.h"
 #include "runtime/op_samples.h"
 
 namespace treadle {
@@ -49,6 +50,19 @@ TensorMap run_adamw(const Backend& backend) {
                   {"squares", at::full({1}, squares)}});
 }
 
+// Why the device does no work at all, if that is so. After a fault it does none until the process
+// ends.
+std::optional<std::string> device_failure(Device device) {
+  try {
+    to_host(at::full({1}, 1, device));
+    return std::nullopt;
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error& error) {
+    return first_line(error);
+  }
+}
+
 class DeviceChecker {
  public:
   DeviceChecker(Device device, DType activations, uint64_t seed)
@@ -62,6 +76,10 @@ class DeviceChecker {
     const Backend lower = Backend::for_device(device_, below, result.rejected);
     std::map<std::string, KernelCheck> checks;
     std::map<std::string, std::set<std::string>> involved;
+    const auto measure = [&](const std::string& op, double tolerance, const auto& error) {
+      KernelCheck& check = checks.try_emplace(op, set, op, 0, tolerance).first->second;
+      attempt(check, error, below);
+    };
     for (size_t i = 0; i < samples_.size(); ++i) {
       const OpSample& sample = samples_[i];
       for (const std::string& op : sample.op_names()) {
@@ -69,18 +87,16 @@ class DeviceChecker {
       }
       if (!involved.contains(sample.label)) continue;
       if (expected_[i].empty()) expected_[i] = sample.run(reference_);
-      measure(checks[sample.label], is_narrow_ ? kBf16Tolerance : kDeviceTolerance, [&] {
+      measure(sample.label, is_narrow_ ? kBf16Tolerance : kDeviceTolerance, [&] {
         return relative_error(sample.run(backend), expected_[i], is_narrow_ ? 1e-6 : 1);
       });
     }
     if (backend.has_cuda_kernels()) {
       involved["adamw"] = {"adamw"};
-      measure(checks["adamw"], kDeviceTolerance,
+      measure("adamw", kDeviceTolerance,
               [&] { return relative_error(run_adamw(backend), run_adamw(reference_)); });
     }
     for (auto& [label, check] : checks) {
-      check.kernels = set;
-      check.op = label;
       result.checks.push_back(check);
       if (check.passed()) continue;
       for (const std::string& op : involved[label]) result.rejected.emplace(set, op);
@@ -90,16 +106,19 @@ class DeviceChecker {
   DeviceChecks result;
 
  private:
-  static void measure(KernelCheck& check, double tolerance, const std::function<double()>& error) {
-    check.tolerance = tolerance;
+  void attempt(KernelCheck& check, const std::function<double()>& error,
+               const std::string& below) const {
     try {
       check.error = std::max(check.error, error());
     } catch (const c10::OutOfMemoryError&) {
       throw;  // No fault of the kernel's.
     } catch (const std::exception& thrown) {
-      const std::string text = thrown.what();
       check.error = INFINITY;
-      check.failure = text.substr(0, text.find('\n'));
+      check.failure = first_line(thrown);
+      if (!device_failure(device_)) return;
+      throw InputError(
+          "the {} kernel for {} made {} fault ({}); set TREADLE_KERNELS={} to run without that set",
+          check.kernels, check.op, device_.str(), check.failure, below);
     }
   }
 
@@ -113,8 +132,6 @@ class DeviceChecker {
 Backend checked_backend(Device device, const std::string& set, DType activations) {
   Backend unchecked = Backend::for_device(device, set);
   if (device.is_cpu()) return unchecked;
-  // Otherwise cuBLAS may add up the parts of a long sum in bf16.
-  at::globalContext().setAllowBF16ReductionCuBLAS(false);
   const DeviceChecks found = check_device_kernels(device, set, activations);
   for (const KernelCheck& check : found.checks) {
     if (check.passed()) continue;
@@ -150,6 +167,16 @@ std::vector<KernelCheck> check_kernels(uint64_t seed) {
 DeviceChecks check_device_kernels(Device device, std::string_view kernels, DType activations,
                                   uint64_t seed) {
   Backend::for_device(device, kernels);  // Refuses an unknown name.
+  const std::optional<GpuModel> gpu = GpuModel::of(device);
+  if (gpu) gpu->require(kernels, activations);
+  if (const std::optional<std::string> failure = device_failure(device)) {
+    throw InputError(
+        "torch cannot run on {}: {}; install a build of torch that can, or set "
+        "train.device=cpu",
+        gpu ? gpu->str() : device.str(), *failure);
+  }
+  // Otherwise cuBLAS may add up the parts of a long sum in bf16.
+  if (device.is_cuda()) at::globalContext().setAllowBF16ReductionCuBLAS(false);
   DeviceChecker checker(device, activations, seed);
   if (kernels != "reference") checker.check_set("aten", "reference");
   if (kernels == "cuda") checker.check_set("cuda", "aten");
@@ -161,7 +188,9 @@ std::optional<std::string> device_kernel_set(std::string_view kernels, Device de
     kernels = chosen;
   if (device.is_cpu() && kernels != "aten" && kernels != "cuda") return std::nullopt;
   if (kernels != "auto") return std::string(kernels);
-  return device.is_cuda() && cuda_kernels_built() ? "cuda" : "aten";
+  const std::optional<GpuModel> gpu = GpuModel::of(device);
+  const bool takes_ours = device.is_cuda() && (!gpu || gpu->has_bf16_products());
+  return takes_ours && cuda_kernels_built() ? "cuda" : "aten";
 }
 
 const Backend& choose_backend(std::string_view kernels, Device device, DType activations) {

@@ -27,6 +27,8 @@ struct DeviceChecks {
 };
 
 // The same for a set of Backend::for_device and those below it, against the reference on the CPU.
+// Throws InputError if the device cannot run the set at all, or at the first kernel that makes it
+// fault, since all later ones would fail too.
 DeviceChecks check_device_kernels(Device device, std::string_view kernels, DType activations,
                                   uint64_t seed = 0);
 

@@ -1,12 +1,9 @@
-// The only file that includes torch's CUDA headers.
-
 #include "runtime/replayer.h"
 
 #include <cstdlib>
 #include <mutex>
 
 #ifdef TREADLE_TORCH_CUDA
-#include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/core/StreamGuard.h>
 #endif
@@ -25,11 +22,6 @@ class CudaGraphs final : public Replayer {
     } catch (const c10::Error& error) {
       warn(error.what_without_backtrace());
     }
-  }
-
-  bool takes_grouped_products() const override {
-    const int major = at::cuda::getDeviceProperties(device_.index())->major;
-    return major == 9 || major == 10;
   }
 
   Work record(const Work& rehearsal, const Work& work) override {
@@ -52,21 +44,34 @@ class CudaGraphs final : public Replayer {
     const auto graph = std::make_shared<at::cuda::CUDAGraph>();
     // Other threads, such as NCCL's watchdog, go on calling CUDA.
     graph->capture_begin(pool_, cudaStreamCaptureModeThreadLocal);
+    std::exception_ptr failure;
     try {
       work();
     } catch (...) {
-      try {
-        graph->capture_end();
-      } catch (const c10::Error& error) {
-        warn(error.what_without_backtrace());  // The first error is the cause.
-      }
-      throw;
+      failure = std::current_exception();
     }
-    graph->capture_end();
+    try {
+      graph->capture_end();
+    } catch (const c10::Error&) {
+      if (!failure) failure = std::current_exception();  // Else the first error is the cause.
+      leave_pool();
+    }
+    if (failure) std::rethrow_exception(failure);
     return [graph] { graph->replay(); };
   }
 
  private:
+  // After a capture that CUDA has refused, some versions of torch go on as if it were under way,
+  // and never return memory to the device again. The others throw here.
+  void leave_pool() const {
+    try {
+      c10::cuda::CUDACachingAllocator::endAllocateToPool(device_.index(), pool_);
+      c10::cuda::CUDACachingAllocator::releasePool(device_.index(), pool_);
+    } catch (const c10::Error&) {
+      return;
+    }
+  }
+
   Device device_;
   c10::MempoolId_t pool_ = at::cuda::graph_pool_handle();
 };

@@ -24,8 +24,6 @@ class Replayer {
 
   virtual ~Replayer() = default;
 
-  // Whether ATen's grouped product leaves its offsets on this device.
-  virtual bool takes_grouped_products() const = 0;
   // Runs `rehearsal`, in which libraries set themselves up, and then records `work`, whose results
   // mean nothing until the returned function is called.
   virtual Work record(const Work& rehearsal, const Work& work) = 0;

@@ -3,6 +3,7 @@
 #include "runtime/world.h"
 
 #include <algorithm>
+#include <iostream>
 #include <set>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
@@ -61,11 +62,6 @@ std::vector<Work> gather_by_transfers(c10d::ProcessGroup& group, const Tensor& o
   }
   rows[own].copy_(x);
   return works;
-}
-
-std::string first_line(const std::exception& error) {
-  const std::string text = error.what();
-  return text.substr(0, text.find('\n'));
 }
 
 std::string listed(const Ranks& ranks) {
@@ -185,6 +181,23 @@ void World::introduce(const Ranks& ranks, int peer, Device device) const {
     (sends ? send(ranks, peer, token) : receive(ranks, peer, token))
         .wait(fmt::format("connecting to rank {}", peer));
   }
+}
+
+void exit_on_nccl_errors() {
+  static const std::terminate_handler otherwise = std::set_terminate([] {
+    try {
+      if (const std::exception_ptr thrown = std::current_exception())
+        std::rethrow_exception(thrown);
+    } catch (const c10::DistBackendError& error) {
+      std::cerr
+          << "treadle: error: a transfer between GPUs failed or outlasted parallel.timeout: " +
+                 first_line(error) + "\n";
+      std::_Exit(1);
+    } catch (...) {
+      otherwise();
+    }
+    otherwise();
+  });
 }
 
 Tensor as_bytes(const Tensor& x) {

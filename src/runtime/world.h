@@ -72,6 +72,11 @@ class World {
   std::map<Ranks, std::shared_ptr<Group>> groups_;
 };
 
+// torch's watchdog throws from a thread of its own when NCCL fails or times out, which aborts the
+// process. From now on that ends it as other failures of a run do: with a message and status 1. It
+// cannot go on, since the GPU would compute with data that never came.
+void exit_on_nccl_errors();
+
 // The same memory, flat, as bytes.
 Tensor as_bytes(const Tensor& x);
 

@@ -70,7 +70,11 @@ def test_auto_takes_a_gpu_if_there_is_one(device):
 
 @pytest.mark.parametrize(
     ("device", "layout"),
-    [("cpu", "recompute"), *(on(2, axis) for axis in ("dp", "tp", "pp", "cp", "ep"))],
+    [
+        ("cpu", "recompute"),
+        on(1, "recompute"),
+        *(on(2, axis) for axis in ("dp", "tp", "pp", "cp", "ep")),
+    ],
 )
 def test_sft_learns_alike_under_any_layout(run, device, layout):
     overrides = {"recompute": ["train.recompute=full"], "ep": ["parallel.dp=2", "parallel.ep=2"]}
@@ -87,6 +91,45 @@ def test_grpo_samples_what_it_trains(run, device, placement):
     rows = run(device, "grpo", *GRPO, "grpo.beta=0.1", f"grpo.placement={placement}")
     assert len(rows) == 4
     assert all(row["logprob_gap/mean"] < 0.02 and row["grad_norm"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize(("device", "config"), [on(1, LLAMA), on(1, GLM)])
+def test_decoding_replays_cuda_graphs_and_draws_the_same(device, config, monkeypatch):
+    model = treadle.Source(config=config, device=device).load()
+
+    def draw():
+        rollout = model.sample([[5, 6, 7], [8] * 20], n=3, max_tokens=12)
+        drawn = [(c.ids, c.logprobs) for group in rollout for c in group.completions]
+        return drawn, rollout._replayed_steps
+
+    replayed, steps = draw()
+    assert steps == 11
+    monkeypatch.setenv("TREADLE_CUDA_GRAPHS", "0")
+    assert draw() == (replayed, 0)
+
+
+NCCL_ALONE = """
+import torch
+from treadle.parallel.place import Place
+place = Place(0)
+place.gpu = "cuda:0"
+place.make_groups([(0,)], timeout=3)
+(group,) = place._groups.values()
+x = torch.ones(4, device="cuda")
+group.allreduce([x]).wait()
+print(x.sum().item(), flush=True)
+torch.cuda._sleep(40 * 10**9)
+group.allreduce([x]).wait()
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.parametrize("device", [on(1)])
+def test_a_collective_that_outlasts_the_timeout_ends_the_process_with_status_1(device):
+    ended = subprocess.run([sys.executable, "-c", NCCL_ALONE], capture_output=True, text=True)
+    assert ended.stdout.split()[-1:] == ["4.0"], ended.stderr
+    assert ended.returncode == 1
+    assert "treadle: error: a transfer between GPUs failed or outlasted" in ended.stderr
 
 
 def test_a_missing_gpu_is_named(cli):
@@ -134,4 +177,5 @@ def test_two_ranks_of_a_role_cannot_share_a_gpu():
 def test_the_gpu_benchmark_runs_at_a_tiny_size():
     command = [sys.executable, ROOT / "benchmarks/gpu/run.py", "--tiny"]
     table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert [line.split()[0] for line in table.splitlines()[-4:]] == ["sft", "decode", "grpo", "glm"]
+    names = [line.split()[0] for line in table.splitlines()[2:]]
+    assert names == ["sft", "lora", "decode", "grpo", "glm"]

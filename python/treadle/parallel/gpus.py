@@ -47,8 +47,10 @@ def require_apart(role: str, identities: list[str]) -> None:
         )
 
 
-def add_nccl(group: Any, store: Any, gpu: str, timeout: float, *, one_host: bool) -> Any:
+def add_nccl(group: Any, name: str, store: Any, gpu: str, timeout: float, *, one_host: bool) -> Any:
     """Gives a process group a backend for tensors on a GPU.
+
+    torch may publish NCCL's id under `name`, so all the group's members must give the same.
 
     A pipeline needs a communicator and a stream for each pair of ranks, or a transfer to one
     neighbour would wait behind one from the other. Newer versions of torch have a class apart
@@ -56,11 +58,16 @@ def add_nccl(group: Any, store: Any, gpu: str, timeout: float, *, one_host: bool
     """
     import torch
 
+    from treadle import engine
+
     c10d = torch._C._distributed_c10d
+    engine.exit_on_nccl_errors()
+    # After a timeout, torch's watchdog waits four times this long for a dump that nobody writes.
+    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000")
     if one_host:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     options = c10d.ProcessGroupNCCL.Options()
-    options._timeout, options.group_name = timedelta(seconds=timeout), group.group_name
+    options._timeout, options.group_name = timedelta(seconds=timeout), name
     arguments = (c10d.PrefixStore("nccl", store), group.rank(), group.size(), options)
     if hasattr(c10d, "ProcessGroupNCCLLazy"):
         nccl = c10d.ProcessGroupNCCLLazy(*arguments, torch.device(gpu))

@@ -36,14 +36,15 @@ class Place:
             if self.rank not in ranks:
                 continue
             self.store = self.store or distributed().HashStore()
-            store = distributed().PrefixStore(f"group/{ranks}", self.store)
+            name = f"group-{'-'.join(map(str, ranks))}"
+            store = distributed().PrefixStore(name, self.store)
             if ranks not in self._groups:
                 rank = ranks.index(self.rank)
                 self._groups[ranks] = make_group(store, rank, len(ranks), self.address, timeout)
             if self.gpu and ranks not in self._nccl:
                 group, one_host = self._groups[ranks], not self.address
                 self._nccl[ranks] = gpus.add_nccl(
-                    group, store, self.gpu, timeout, one_host=one_host
+                    group, name, store, self.gpu, timeout, one_host=one_host
                 )
 
     def use_threads(self, count: int) -> None:

@@ -14,7 +14,7 @@ from treadle.plan import local
 from treadle.plan.hardware import GIB, Hardware, read_gpu
 from treadle.plan.request import Lengths, make_request, world_size
 from treadle.progress import note
-from treadle.recipe import Recipe
+from treadle.recipe import Recipe, built_in_gpus
 
 
 def size_text(size: float) -> str:
@@ -88,7 +88,9 @@ def _this_machine(recipe: Recipe, source: Source) -> Hardware:
     if not source.device.startswith("cuda"):
         here = local.unmeasured(_ranks_here(recipe), recipe.model.dtype)
         return replace(here, reserved_bytes=local.resident_bytes())
-    (name, memory), like = describe_gpu(), read_gpu("h100", "bfloat16")
+    name, memory = describe_gpu()
+    known = (read_gpu(gpu, "bfloat16") for gpu in built_in_gpus())
+    like = min(known, key=lambda gpu: abs(gpu.memory_bytes - memory))
     if recipe.model.dtype == "float32":
         like = replace(like, dtype="float32", activation_dtype="float32")
     return replace(like, name=name, memory_bytes=memory)

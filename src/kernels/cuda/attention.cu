@@ -164,14 +164,14 @@ bool run_attention(Queue& queue, const Attention& a, Out out, Out lse) {
   constexpr int kLeastKeysInShare = 128;
   constexpr int64_t kMaxShares = 64;
   const int64_t bytes = bytes_of<AttentionMemory<T, kHeads>>(a);
-  if (bytes > kMaxSharedBytes) return false;
+  if (bytes > queue.limits.shared_bytes) return false;
   const int64_t blocks = attention_blocks(a, kHeads);
   if (blocks == 0) return true;
 
   const int64_t keys =
       a.selection ? lesser(a.keys.max_count, int64_t{a.selection_width}) : a.keys.max_count;
-  const int64_t count =
-      lesser(lesser(ceil_div(keys, kLeastKeysInShare), kMaxShares), kBlocksToFill / blocks);
+  const int64_t count = lesser(lesser(ceil_div(keys, kLeastKeysInShare), kMaxShares),
+                               queue.limits.blocks_to_fill() / blocks);
   const auto kernel = attention_kernel<T, kHeads, kStrips>;
   if (count <= 1) {
     launch(queue, {blocks, 1, kAttentionThreads, bytes}, kernel, a, out, lse);

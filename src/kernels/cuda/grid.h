@@ -1,4 +1,4 @@
-// The shape of a launch, and the sizes of the hardware.
+// The shape of a launch.
 #pragma once
 
 #include <cstdint>
@@ -9,9 +9,6 @@ namespace treadle::cuda {
 
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
-constexpr int64_t kMaxSharedBytes = int64_t{227} * 1024;  // For a block, on sm_90 and sm_100.
-// Enough to keep every multiprocessor of those GPUs busy.
-constexpr int64_t kBlocksToFill = 528;
 
 struct Grid {
   int64_t x = 1, y = 1;

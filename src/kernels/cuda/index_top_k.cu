@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kMaxThreads) pick_kernel(IndexTopK a, ScoreChu
 template <typename T>
 bool run_index_top_k(Queue& queue, const IndexTopK& a) {
   const int64_t bytes = bytes_of<ScoreMemory<T>>(a), queries = a.keys.queries;
-  if (bytes > kMaxSharedBytes) return false;
+  if (bytes > queue.limits.shared_bytes) return false;
   if (queries == 0) return true;
   const bool chooses = a.keys.max_count > a.top_k;
   ScoreChunk chunk{0, queries, ceil_div(a.keys.max_count, kVector) * kVector, nullptr};
@@ -185,8 +185,8 @@ bool run_index_top_k(Queue& queue, const IndexTopK& a) {
     chunk.queries = lesser(chunk.queries, queries - chunk.first_query);
     if (chooses) {
       const int64_t blocks = ceil_div(chunk.queries, kScoreQueries);
-      const int64_t shares =
-          lesser(ceil_div(a.keys.max_count, 2 * kScoreKeys), 1 + 2 * kBlocksToFill / blocks);
+      const int64_t shares = lesser(ceil_div(a.keys.max_count, 2 * kScoreKeys),
+                                    1 + 2 * queue.limits.blocks_to_fill() / blocks);
       launch(queue, {blocks, shares, kScoreThreads, bytes}, score_kernel<T>, a, chunk);
     }
     launch(queue, {chunk.queries, 1, threads_for(chunk.stride / kVector), sizeof(Histogram)},

@@ -10,11 +10,21 @@
 
 namespace treadle::cuda {
 
+// What the kernels fit themselves to. These are an H100's.
+struct Limits {
+  int multiprocessors = 132;
+  int64_t shared_bytes = int64_t{227} * 1024;  // For a block. An A100 has 163 KiB, an RTX card 99.
+
+  // Enough to keep every multiprocessor busy.
+  int64_t blocks_to_fill() const { return int64_t{4} * multiprocessors; }
+};
+
 // Where a call's work goes.
 class Queue {
  public:
   void* stream = nullptr;
   int device = 0;
+  Limits limits;
 
   // Device memory, aligned to 16 bytes, that lasts until the work of this call is done.
   virtual void* scratch(int64_t bytes) = 0;
@@ -255,7 +265,8 @@ struct Kernels {
 // The same source, as nvcc compiles it and as the tests do for their emulated grid.
 namespace gpu {
 const Kernels& kernels();
-}
+const Limits& limits_of(int device);
+}  // namespace gpu
 namespace host {
 const Kernels& kernels();
 }

@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kAttentionThreads)
 template <typename T, int kHeads>
 bool run_grad(Queue& queue, const Attention& a, const AttentionGrad& g) {
   const int64_t bytes = bytes_of<GradMemory<T, kHeads>>(a);
-  if (bytes > kMaxSharedBytes) return false;
+  if (bytes > queue.limits.shared_bytes) return false;
   launch(queue, {attention_blocks(a, kHeads), 1, kAttentionThreads, bytes},
          latent_attention_grad_kernel<T, kHeads>, a, g);
   return true;

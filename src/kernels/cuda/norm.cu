@@ -186,7 +186,8 @@ bool run_norm_grad(Queue& queue, const NormGrad& a) {
   const Teams teams(width, V * kPacks);
   if (teams.threads > kMaxTeam) return false;
   if (a.shape.rows == 0) return true;
-  const int64_t blocks = lesser(ceil_div(a.shape.rows, teams.per_block), kBlocksToFill);
+  const int64_t blocks =
+      lesser(ceil_div(a.shape.rows, teams.per_block), queue.limits.blocks_to_fill());
   const int64_t row_bytes = int64_t{width} * int64_t{sizeof(float)};
   float* const parts = a.dweight ? static_cast<float*>(queue.scratch(blocks * row_bytes)) : nullptr;
   launch(queue,

@@ -81,7 +81,8 @@ void adamw(Queue& queue, const AdamW& a) {
 
 void add_squares(Queue& queue, const float* x, int64_t count, double* total) {
   if (count == 0) return;
-  const int64_t blocks = lesser(ceil_div(count, kThreads * kVector), 2 * kBlocksToFill);
+  const int64_t blocks =
+      lesser(ceil_div(count, kThreads * kVector), 2 * queue.limits.blocks_to_fill());
   auto* const parts = static_cast<double*>(queue.scratch(blocks * int64_t{sizeof(double)}));
   launch(queue, {blocks, 1, kThreads, sizeof(Exchange)}, squares_kernel, x,
          are_aligned(In{x}) ? count / kVector * kVector : int64_t{0}, count, parts);

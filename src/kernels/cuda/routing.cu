@@ -105,7 +105,7 @@ __global__ void expert_weights_kernel(Router a, const int32_t* chosen, bool norm
 bool select_experts(Queue& queue, const Router& a, In bias, int groups, int top_groups,
                     int32_t* chosen) {
   const int64_t bytes = int64_t{sizeof(float)} * kBlockTokens * (a.experts + groups);
-  if (bytes > kMaxSharedBytes) return false;
+  if (bytes > queue.limits.shared_bytes) return false;
   launch(queue, {ceil_div(a.tokens, kBlockTokens), 1, kBlockTokens * kWarp, bytes},
          select_experts_kernel, a, bias, groups, top_groups, chosen);
   return true;

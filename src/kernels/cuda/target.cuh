@@ -46,7 +46,12 @@ DEVICE uint32_t round_to_bf16_pair(float low, float high) {
 
 // To global memory, aligned to 8 bytes.
 DEVICE void atomic_add_pair(float* target, float first, float second) {
+#if __CUDA_ARCH__ >= 900
   atomicAdd(reinterpret_cast<float2*>(target), make_float2(first, second));
+#else
+  atomicAdd(target, first);
+  atomicAdd(target + 1, second);
+#endif
 }
 
 DEVICE uint32_t shared_address(const void* pointer) {

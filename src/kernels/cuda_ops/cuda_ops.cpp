@@ -33,6 +33,9 @@ Launcher::Launcher(Arena& arena) : kernels(kernels_for(arena.device())), arena_(
   const c10::Stream current = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(arena.device());
   stream = current.native_handle();
   device = static_cast<unsigned char>(current.device_index());
+#ifdef TREADLE_HAS_CUDA
+  limits = cuda::gpu::limits_of(device);
+#endif
 }
 
 void* Launcher::scratch(int64_t bytes) {

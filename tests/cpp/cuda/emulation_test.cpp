@@ -61,7 +61,7 @@ TEST(EmulatedGrid, RefusesWhatWouldHangOrFault) {
   EXPECT_THROW(run(lone_ballot), std::runtime_error);
   EXPECT_THROW(run(misaligned), std::runtime_error);
   EXPECT_THROW(run([] {}, {1, 65536, 32}), std::runtime_error);
-  EXPECT_THROW(run([] {}, {1, 1, 32, kMaxSharedBytes + 1}), std::runtime_error);
+  EXPECT_THROW(run([] {}, {1, 1, 32, Limits().shared_bytes + 1}), std::runtime_error);
   EXPECT_EQ(count_wrong(Wait::for_block, 32), 0);
 }
 

@@ -114,7 +114,6 @@ class PretendReplayer final : public Replayer {
  public:
   static inline int recordings = 0;
 
-  bool takes_grouped_products() const override { return true; }
   Work record(const Work& rehearsal, const Work& work) override {
     rehearsal();
     Work replay = pretend::record(work);

@@ -28,7 +28,7 @@ thread_local int64_t stalls = 0, launches = 0;
 thread_local bool is_busy = false;
 thread_local std::vector<std::function<void()>>* recording = nullptr;
 std::string broken_op;
-bool broken_op_throws = false;
+bool broken_op_throws = false, broken_op_faults = false, has_faulted = false;
 
 void wait() {
   TORCH_CHECK(!recording, "the host waits for the device while work is recorded");
@@ -160,6 +160,8 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
 
 void run_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
   const std::string name = c10::toString(op.operator_name());
+  has_faulted |= name == broken_op && broken_op_faults;
+  TORCH_CHECK(!has_faulted, "an illegal memory access was encountered");
   TORCH_CHECK(name != broken_op || !broken_op_throws, name, " is broken");
   Translation translation(name, /*may_mix=*/false);
   Values arguments = torch::jit::pop(*stack, op.schema().arguments().size());
@@ -261,4 +263,9 @@ int64_t pretend_take_launches() { return std::exchange(pretend::launches, 0); }
 void pretend_break(const char* op, bool throws) {
   pretend::broken_op = op ? op : "";
   pretend::broken_op_throws = throws;
+  pretend::broken_op_faults = pretend::has_faulted = false;
+}
+void pretend_fault_at(const char* op) {
+  pretend_break(op, /*throws=*/true);
+  pretend::broken_op_faults = true;
 }

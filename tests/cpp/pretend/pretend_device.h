@@ -24,6 +24,8 @@ int64_t pretend_take_launches();
 // From now on the op, such as "aten::addmm.dtype_out", throws, or else doubles its first result.
 // Null mends it.
 void pretend_break(const char* op, bool throws);
+// Once the op has been given, every op throws until the device is mended.
+void pretend_fault_at(const char* op);
 }
 
 namespace pretend {

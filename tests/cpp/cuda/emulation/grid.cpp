@@ -114,10 +114,11 @@ void run_block(int threads) {
 void seed_schedule(uint32_t seed) { machine.random.seed(seed); }
 int64_t grids_run() { return machine.grids; }
 
-void run_grid(const Grid& grid, void (*thread)(const void*), const void* argument) {
+void run_grid(const Grid& grid, const Limits& limits, void (*thread)(const void*),
+              const void* argument) {
   const std::scoped_lock lock(machine.mutex);
   if (grid.x < 0 || grid.x > INT32_MAX || grid.y < 0 || grid.y > UINT16_MAX || grid.threads < 1 ||
-      grid.threads > 1024 || grid.threads % kWarp != 0 || grid.shared_bytes > kMaxSharedBytes) {
+      grid.threads > 1024 || grid.threads % kWarp != 0 || grid.shared_bytes > limits.shared_bytes) {
     give_up("the launch exceeds a GPU's limits");
   }
   while (std::ssize(machine.threads) < grid.threads) {

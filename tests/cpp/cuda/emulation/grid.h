@@ -20,7 +20,8 @@ void seed_schedule(uint32_t seed);
 int64_t grids_run();
 
 // Throws std::runtime_error for what a GPU would refuse, fault on or hang on.
-void run_grid(const Grid& grid, void (*thread)(const void*), const void* argument);
+void run_grid(const Grid& grid, const Limits& limits, void (*thread)(const void*),
+              const void* argument);
 
 // The rest is for the threads.
 

@@ -20,11 +20,11 @@
 namespace treadle::cuda::host {
 
 template <typename... Args>
-void launch(Queue&, const Grid& grid, void (*kernel)(Args...), Args... args) {
+void launch(Queue& queue, const Grid& grid, void (*kernel)(Args...), Args... args) {
   const auto thread = [&] { kernel(args...); };
   using Thread = decltype(thread);
   run_grid(
-      grid, [](const void* own) { (*static_cast<const Thread*>(own))(); }, &thread);
+      grid, queue.limits, [](const void* own) { (*static_cast<const Thread*>(own))(); }, &thread);
 }
 
 template <typename T>
