@@ -12,7 +12,7 @@ if(CMAKE_VERSION VERSION_GREATER_EQUAL 3.25.2)  # The first to know nvcc's C++20
   check_language(CUDA)
 endif()
 if(CMAKE_CUDA_COMPILER)
-  set(CMAKE_CUDA_ARCHITECTURES OFF)  # They are named below, and so share one pass of the front end.
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # They are named below, where two share a pass of the front end.
   enable_language(CUDA)
 endif()
 if(NOT CMAKE_CUDA_COMPILER_ID STREQUAL NVIDIA OR CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
@@ -36,7 +36,8 @@ endif()
 
 # Machine code for Ampere and Ada, Hopper and both Blackwells, and PTX for what comes after.
 set(TREADLE_NVCC_OPTIONS "--generate-code=arch=compute_80,code=sm_80"
-                         "--generate-code=arch=compute_90,code=[sm_90,sm_100,sm_120,compute_90]"
+                         "--generate-code=arch=compute_90,code=[sm_90,sm_100,compute_90]"
+                         "--generate-code=arch=compute_120,code=sm_120"
                          -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
 if(TREADLE_TESTS)
   list(APPEND TREADLE_NVCC_OPTIONS -Xptxas=--warn-on-spills)
