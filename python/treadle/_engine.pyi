@@ -365,10 +365,14 @@ def export_checkpoint(
     *,
     dtype: _StoredDType | None = None,
     shard_bytes: int = 5_000_000_000,
-    adapter_out: _Path | None = None,
-    base_model: str = "",
 ) -> None:
     """Writes what a model loaded from `folder` would, holding one tensor at a time."""
+
+def export_adapters(folder: _Path, out: _Path, base_model: str) -> None:
+    """The same for its adapters alone, as a peft folder."""
+
+def count_twin_rows(folder: _Path, config: str, tokens: Sequence[int]) -> list[int]:
+    """For each token, how many other rows of the head are all but the same as its own."""
 
 def evaluate(
     model: Model, examples: Sequence[Example], *, micro_batch_tokens: int = 4096

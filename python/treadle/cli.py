@@ -35,7 +35,7 @@ def guarded(action: Callable[[], int | None]) -> int:
         status = action() or 0
         sys.stdout.flush()
         return status
-    except SystemExit as stop:  # argparse, or a run that SIGTERM stopped, has said why.
+    except SystemExit as stop:  # argparse, or a run that a signal stopped, has said why.
         return int(stop.code or 0)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -31,11 +31,18 @@ def naming(subject: object) -> Iterator[None]:
         raise InputError(f"{subject}: {error.strerror or error}") from error
 
 
+def nearest(name: str, known: Iterable[str], likeness: float = 0.75) -> str | None:
+    """The known name that `name` looks like a slip for."""
+    by_case = {other.lower(): other for other in known}
+    found = difflib.get_close_matches(name.lower(), by_case, n=1, cutoff=likeness)
+    return by_case[found[0]] if found else None
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else all of them."""
     names = list(known)
-    if nearest := difflib.get_close_matches(name.lower(), map(str.lower, names), n=1):
-        return f"; did you mean {next(n for n in names if n.lower() == nearest[0])}?"
+    if meant := nearest(name, names):
+        return f"; did you mean {meant}?"
     return f"; the choices are {', '.join(names)}" if names else ""
 
 

@@ -1,28 +1,37 @@
 """Reading text as people save it, and writing so that a crash leaves the old or the new, whole."""
 
-import codecs
 import errno
+import io
 import json
 import math
 import os
+import re
 import shutil
+import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 from treadle.errors import InputError, naming
 
-UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+NOT_UTF8 = 'not UTF-8 text; save the file as UTF-8, which Excel calls "CSV UTF-8"'
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(?:dev|proc/self)/fd/(\d+)")
+
+
+def as_text(stream: IO[bytes], errors: str = "strict") -> io.TextIOWrapper:
+    """UTF-8, UTF-16 or UTF-32, with the line ends as they are. Others cannot be told apart."""
+    encoding = json.detect_encoding(stream.read(4))
+    stream.seek(0)
+    return io.TextIOWrapper(stream, encoding, errors, newline="")
 
 
 def decode(data: bytes, name: object) -> str:
-    """UTF-8, or UTF-16 if a byte-order mark says so. Other encodings cannot be told apart."""
     try:
-        return data.decode("utf-16" if data.startswith(UTF16_MARKS) else "utf-8-sig")
+        return as_text(io.BytesIO(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+        raise InputError(f"{name}, line {line}: {NOT_UTF8}") from None
 
 
 def read_text(path: Path) -> str:
@@ -81,10 +90,38 @@ def _beside(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name[:50]}.{os.urandom(4).hex()}.{suffix}")
 
 
+def copy_access(old: Path, new: Path) -> None:
+    """Gives `new` the mode and the group of `old`, if that exists."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        status = old.stat()
+        with suppress(OSError):  # The user is not in that group, or the file system has none.
+            os.chown(new, -1, status.st_gid)
+        if stat.S_IMODE(new.stat().st_mode) != stat.S_IMODE(status.st_mode):
+            new.chmod(stat.S_IMODE(status.st_mode))
+
+
+def _copy_access_within(old: Path, new: Path) -> None:
+    """Weights that are sharded differently take after any of the earlier ones."""
+    for written in new.rglob("*"):
+        earlier = old / written.relative_to(new)
+        if written.suffix == ".safetensors" and not earlier.exists():
+            earlier = next(earlier.parent.glob("*.safetensors"), earlier)
+        if written.is_file():
+            copy_access(earlier, written)
+
+
 @contextmanager
 def writing_file(path: Path) -> Iterator[TextIO]:
     """A file that takes the place of `path` when the block ends without an error."""
-    if path.is_char_device() or path.is_fifo() or str(path.parent) in ("/dev", "/dev/fd"):
+    if inherited := _DESCRIPTOR.fullmatch(str(path)):
+        # Opened anew, a file would get a position of its own, and the shell's would not move.
+        number = int(inherited[2] or (1 if inherited[1] == "out" else 2))
+        with naming(f"cannot write {path}"):
+            stream = open(number, "w", encoding="utf-8", closefd=False)  # noqa: SIM115
+        with stream:
+            yield stream
+        return
+    if path.is_char_device() or path.is_fifo():
         with path.open("a", encoding="utf-8") as stream:
             yield stream
         return
@@ -97,6 +134,7 @@ def writing_file(path: Path) -> Iterator[TextIO]:
         stream = partial.open("w", encoding="utf-8")
     try:
         with stream:
+            copy_access(path, partial)
             yield stream
         sync(partial)
         partial.replace(path)
@@ -109,11 +147,14 @@ def writing_file(path: Path) -> Iterator[TextIO]:
 
 
 @contextmanager
-def writing_folder(path: Path, replacing: Callable[[str], bool] | None = None) -> Iterator[Path]:
+def writing_folder(
+    path: Path, replacing: Callable[[str], bool] | None = None, like: Path | None = None
+) -> Iterator[Path]:
     """An empty folder that takes the place of `path` when the block ends without an error.
 
     `path` must be absent or empty by then, unless `replacing` tells which of its entries may go.
-    The others are carried over, where the block has written nothing of their name.
+    The others are carried over, where the block has written nothing of their name. The folder and
+    its files get the modes of those that they replace, or of those in `like`.
     """
     path = path.resolve()
     # A mount point cannot be replaced, and the user's shell is standing in the working folder.
@@ -122,7 +163,13 @@ def writing_folder(path: Path, replacing: Callable[[str], bool] | None = None) -
     try:
         with naming(f"cannot write {path}"):
             partial.mkdir(parents=True)
+            usual, like = partial.stat().st_mode, like or path
+            if like.exists():
+                partial.chmod(usual & ~0o077)  # Until its files have their modes.
             yield partial
+            if like.exists():
+                _copy_access_within(like, partial)
+                copy_access(like, partial)
             for written in [*partial.rglob("*"), partial]:
                 sync(written)
             if fill:
@@ -167,7 +214,12 @@ def remove_folder(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    if path.is_dir() and not path.is_symlink():
+        with suppress(OSError):  # A folder that was made read-only would keep its files.
+            path.chmod(0o700)
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
 def remove_leftovers(folder: Path) -> None:

@@ -1,15 +1,16 @@
-"""Models and data sets from the Hugging Face hub: only the files that are needed, never pickles."""
+"""The Hugging Face hub: its ids, its errors, and those of a model's files that are needed."""
 
 import errno
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from treadle.errors import InputError
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:[\w./-]+)?")
-DATA_FILE = re.compile(r".*\.(jsonl|ndjson|json|csv|tsv|parquet)(\.gz)?", re.IGNORECASE)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?(:[\w./+-]+)?")
+DATA_FILE = re.compile(r".*\.(jsonl|ndjson|json|csv|tsv|txt|parquet)(\.gz)?", re.IGNORECASE)
+COMMIT = re.compile("[0-9a-f]{40}")
 _CACHE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -21,7 +22,8 @@ def is_hub_id(name: str, base: Path = Path()) -> bool:
 
 
 @contextmanager
-def _explaining(name: str) -> Iterator[None]:
+def explaining(name: str) -> Iterator[None]:
+    """Turns the hub client's errors into advice."""
     from huggingface_hub import constants, errors
 
     try:
@@ -32,6 +34,8 @@ def _explaining(name: str) -> Iterator[None]:
         raise InputError(
             f"{name} is gated: accept its terms on the hub, then log in with `hf auth login`"
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"{name}: the hub has no such branch, tag or commit") from error
     except errors.RepositoryNotFoundError as error:
         raise InputError(
             f"{name} is neither on this disk nor on the hub; check the name, "
@@ -55,34 +59,24 @@ def _explaining(name: str) -> Iterator[None]:
         ) from error
 
 
-def download_model(name: str, patterns: Sequence[str], commit: str | None = None) -> Path:
-    """The cached folder of a model, holding those of its files that match."""
+def without_revision(name: str) -> str:
+    return name.partition("@")[0]
+
+
+def download_model(name: str, patterns: Sequence[str], commits: dict[str, str]) -> Path:
+    """The cached folder of OWNER/NAME or OWNER/NAME@REVISION, holding its files that match.
+
+    It is taken at its entry in `commits`, or else gains one.
+    """
     import huggingface_hub
 
-    with _explaining(name):
-        fetch = huggingface_hub.snapshot_download
-        return Path(fetch(name, allow_patterns=list(patterns), revision=commit))
-
-
-def download_data(name: str, default_split: str) -> list[Path]:
-    """The files of OWNER/NAME, OWNER/NAME:SPLIT or OWNER/NAME:SUBSET/SPLIT."""
-    import huggingface_hub
-
-    repo, _, choice = name.partition(":")
-    subset, _, split = (choice or default_split).rpartition("/")
-    with _explaining(repo):
-        listing = huggingface_hub.list_repo_files(repo, repo_type="dataset")
-        files = sorted(f for f in listing if DATA_FILE.fullmatch(f) and "dataset_info" not in f)
-        in_split = re.compile(rf"(^|[/_.-]){re.escape(split)}([/.-]|_\d)")
-        chosen = [f for f in files if in_split.search(f) and f.startswith(subset and f"{subset}/")]
-        if not chosen and not choice and split == "train" and len(files) == 1:
-            chosen = files
-        if len({PurePosixPath(file).parent for file in chosen}) != 1:
-            raise InputError(
-                f"{repo} has {'several subsets with' if chosen else 'no'} split {split}; write "
-                f"{repo}:SUBSET/SPLIT. Its data files are: {', '.join((chosen or files)[:12])}"
+    repo, _, revision = name.partition("@")
+    with explaining(name):
+        folder = Path(
+            huggingface_hub.snapshot_download(
+                repo, allow_patterns=list(patterns), revision=commits.get(name) or revision or None
             )
-        return [
-            Path(huggingface_hub.hf_hub_download(repo, file, repo_type="dataset"))
-            for file in chosen
-        ]
+        )
+    if COMMIT.fullmatch(folder.name):
+        commits[name] = folder.name
+    return folder

@@ -1,11 +1,13 @@
 """Progress and notes, on standard error: a bar on a terminal, plain lines elsewhere."""
 
+import errno
 import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.live import Live
@@ -19,13 +21,30 @@ _SECONDS_BETWEEN_LINES = 2.0
 
 
 def note(message: str) -> None:
-    """A log that has gone, as `tee` does on Ctrl-C, or that is full, is no reason to lose a run."""
+    """A log that is full, or has gone as `tee` or a terminal may, is no reason to lose a run."""
     try:
         print(printable(message, keep="\n"), file=sys.stderr)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    except OSError:
-        pass
+    except OSError as error:
+        if error.errno in (errno.EPIPE, errno.EIO):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+class _Terminal:
+    """A stream that drops what is written to it once its terminal has closed."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class Progress:
@@ -58,6 +77,7 @@ def progress(unit: str, total: int, done: int = 0) -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield Progress(unit, total, done, None)
         return
-    console = Console(stderr=True, markup=False, highlight=False)
+    terminal = cast("TextIO", _Terminal(sys.stderr))
+    console = Console(file=terminal, markup=False, highlight=False)
     with Live(f"{unit} {done}/{total}", console=console, redirect_stdout=False) as live:
         yield Progress(unit, total, done, live)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -28,6 +29,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 YAML_SUFFIXES = (".yaml", ".yml")
+MAX_STEP_ROWS, MAX_STEP_TOKENS = 2**20, 2**28
 OneOrMore = BeforeValidator(lambda v: v if isinstance(v, list) else [] if v is None else [v])
 
 
@@ -89,16 +91,26 @@ class ModelSettings(TuningSettings):
     export_dtype: StoredDType | None = None
 
 
+class FixedText(Section):
+    text: str
+
+
 class DataSettings(Section):
     path: Name
     eval_path: Name | None = None
-    columns: dict[Name, Name] = {}
-    max_length: Count = 2048
+    columns: dict[Name, Name | FixedText | None] = {}
+    skip_bad_rows: bool = False
+    max_length: Count | None = None
     pack_length: Count | None = None
     assistant_only_loss: bool = True
     chat_template: Name | None = None
     chat_template_kwargs: dict[str, JsonValue] = {}
     shuffle: bool = True
+
+    @property
+    def cut_length(self) -> int | None:
+        """That to which the user has asked for rows to be cut."""
+        return self.max_length and min(self.max_length, self.pack_length or self.max_length)
 
 
 class TrainSettings(Section):
@@ -241,11 +253,24 @@ class Settings(Section):
         return self.by_key(exclude_defaults=True)
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a recipe's settings came from. It plays no part in comparing recipes."""
+
+    file: Path | None = field(default=None, compare=False)
+    written: dict[str, Any] = field(default_factory=dict, compare=False)
+    """By dotted key, those that the file sets."""
+    overridden: frozenset[str] = field(default=frozenset(), compare=False)
+    loaded: dict[str, Any] = field(default_factory=dict, compare=False)
+    """All of them as they were loaded, from which a program's edits show."""
+
+
 class Recipe(Settings):
     """A training run."""
 
     task: Literal["sft", "grpo"]
     output: Name
+    _origin: Origin = Origin()
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -266,6 +291,7 @@ class Recipe(Settings):
             raise ValueError("optimizer.min_lr needs optimizer.schedule linear or cosine")
         if optimizer.min_lr > optimizer.lr:
             raise ValueError(f"optimizer.min_lr={optimizer.min_lr} is above optimizer.lr")
+        self._check_step_size()
         foreign = {
             "grpo": ("data.pack_length", "data.assistant_only_loss"),
             "sft": ("grpo.", "rollout.", "reference."),
@@ -275,11 +301,29 @@ class Recipe(Settings):
                 raise ValueError(f"{key} does not apply to task {self.task}; remove it")
         if self.task == "grpo":
             self._check_grpo()
-        elif unread := [name for name in self.data.columns if name not in READ]:
+        elif unread := [
+            name for name, given in self.data.columns.items() if given and name not in READ
+        ]:
             raise ValueError(
                 f"data.columns.{unread[0]} is no column that SFT reads{suggest(unread[0], READ)}"
             )
         return self
+
+    def _check_step_size(self) -> None:
+        """A step's rows are all held at once."""
+        size = self.train.batch_size
+        if size > MAX_STEP_ROWS:
+            raise ValueError(f"train.batch_size={size} is past the limit of {MAX_STEP_ROWS:,}")
+        if self.task == "grpo" and size * self.grpo.num_generations > MAX_STEP_ROWS:
+            raise ValueError(
+                f"train.batch_size={size} times grpo.num_generations={self.grpo.num_generations} "
+                f"is past the limit of {MAX_STEP_ROWS:,} completions in a step"
+            )
+        if size * (self.data.pack_length or 0) > MAX_STEP_TOKENS:
+            raise ValueError(
+                f"train.batch_size={size} times data.pack_length={self.data.pack_length} "
+                f"is past the limit of {MAX_STEP_TOKENS:,} tokens in a step"
+            )
 
     def against_keeping(self) -> str | None:
         """A setting under which training cannot use the sampler's activations."""
@@ -325,6 +369,6 @@ class Recipe(Settings):
 SECTIONS = list(Settings.model_fields)
 KEYS = ["task", "output"] + [
     f"{name}.{key}"
-    for name, field in Settings.model_fields.items()
-    for key in getattr(field.annotation, "model_fields")  # noqa: B009
+    for name, section in Settings.model_fields.items()
+    for key in getattr(section.annotation, "model_fields")  # noqa: B009
 ]

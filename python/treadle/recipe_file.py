@@ -1,9 +1,10 @@
 """From a YAML file or built-in name, and key=value overrides, to checked settings."""
 
+import copy
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from treadle.recipe import (
     SECTIONS,
     YAML_SUFFIXES,
     LoraSettings,
+    Origin,
     Recipe,
     Section,
     Settings,
@@ -42,6 +44,8 @@ TRL_NAMES = {
     "gradient_checkpointing": "train.recompute",
     "learning_rate": "optimizer.lr",
     "lr_scheduler_type": "optimizer.schedule",
+    "max_prompt_length": "data.max_length",
+    "max_seq_length": "data.max_length",
     "max_steps": "train.steps",
     "model_name_or_path": "model.path",
     "num_train_epochs": "train.epochs",
@@ -129,7 +133,8 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     places: dict[str, str] = {}
     with _placing(places):
         tree = _read(path, base, recipe, [], places)
-    for key, value in parse_overrides(overrides).items():
+    written, parsed = _by_key(copy.deepcopy(tree)), parse_overrides(overrides)
+    for key, value in parsed.items():
         other = {"train.steps": "train.epochs", "train.epochs": "train.steps"}.get(key)
         if other and value is not None and not any(o.startswith(other) for o in overrides):
             assign(tree, other, None, Path())
@@ -137,7 +142,15 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         for known in [known for known in places if _within(known, key) or _within(key, known)]:
             del places[known]
     with _placing(places):
-        return validate(Recipe, tree)
+        loaded = validate(Recipe, tree)
+    overridden = frozenset(check_key(key) for key in parsed if key not in SECTIONS)
+    loaded._origin = Origin(path, written, overridden, loaded.by_key())
+    return loaded
+
+
+def _by_key(tree: dict[str, Any]) -> dict[str, Any]:
+    sections = ((name, tree.get(name) or {}) for name in SECTIONS)
+    return {f"{name}.{key}": value for name, section in sections for key, value in section.items()}
 
 
 def _within(key: str, outer: str) -> bool:
@@ -187,13 +200,16 @@ def check_key(key: str) -> str:
         return setting
     section, _, leaf = setting.rpartition(".")
     misplaced = [known for known in KEYS if known.endswith(f".{leaf}")]
-    nearby = [known for known in KEYS if known.startswith(f"{section}.")]
-    if misplaced and section in ("", *SECTIONS):
-        hint = f"; did you mean {' or '.join(misplaced)}?"
-    elif leaf in TRL_NAMES:
+    if leaf in TRL_NAMES:
         hint = f"; did you mean {TRL_NAMES[leaf]}?"
+    elif misplaced:
+        hint = f"; did you mean {' or '.join(misplaced)}?"
+    elif section in SECTIONS:
+        # Without the section, which would make any two of its keys look alike.
+        own = [known.partition(".")[2] for known in KEYS if known.startswith(f"{section}.")]
+        hint = suggest(leaf, own).replace("did you mean ", f"did you mean {section}.")
     else:
-        hint = suggest(setting, nearby or (KEYS if section else ["task", "output", *SECTIONS]))
+        hint = suggest(section or leaf, ["task", "output", *SECTIONS])
     raise InputError(f"unknown setting {key}{hint}")
 
 
@@ -254,23 +270,18 @@ def validate_section(schema: type[T], name: str, values: dict[str, Any]) -> T:
         raise InputError(_explain(errors, name)) from None
 
 
-def stored_settings(run: Path) -> dict[str, Any]:
-    """By dotted key, those that a run last trained with; none if its recipe cannot be read."""
-    with suppress(InputError):
-        return load_recipe(run / "recipe.yaml").by_key()
-    return {}
-
-
 def _explain(errors: ValidationError, *section: str) -> str:
     error = errors.errors()[0]
     place = [*section, *map(str, error["loc"])]
     in_lora = place[:2] == ["model", "lora"]
     key = ".".join(place[: 3 if in_lora else 2])
+    if place[:2] == ["data", "columns"] and len(place) > 2:
+        return f'data.columns.{place[2]} should be a column, a "pattern", {{text: ...}} or null'
     if error["type"] == "missing":
         return f"the recipe does not set {key}"
     if error["type"] == "extra_forbidden":
         known = (LoraSettings if in_lora else TuningSettings).model_fields
-        return f"unknown setting {key}{suggest(place[-1], known)}"
+        return f"unknown setting {key}{suggest(place[-1].removeprefix('lora_'), known)}"
     if error["type"] == "value_error":
         return error["msg"].removeprefix("Value error, ")
     problem = error["msg"].replace("Input should", "should").replace("a valid", "a")

@@ -12,7 +12,7 @@ from typing import Self
 from treadle.errors import InputError, WorkerError
 from treadle.progress import note
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _Kinds = type[Exception] | tuple[type[Exception], ...]
 _ECHO_SECONDS = 0.2  # A wrapper may pass on the Ctrl-C that the terminal has sent to both.
 _UNWINDING_SECONDS = 1.0
@@ -93,7 +93,7 @@ def pass_on(number: int, who: str) -> bool:
 class Stop:
     """Once `defer` is called, a signal only sets `requested`, and takes effect after the block.
 
-    The block then raises KeyboardInterrupt, or SystemExit for SIGTERM.
+    The block then raises KeyboardInterrupt, or SystemExit for any signal but Ctrl-C.
     """
 
     def __init__(self) -> None:
@@ -110,7 +110,8 @@ class Stop:
     def __exit__(self, error: object, *_: object) -> None:
         self._held.close()
         if error is None and self._number:
-            raise KeyboardInterrupt if self._number == signal.SIGINT else SystemExit(143)
+            is_ctrl_c = self._number == signal.SIGINT
+            raise KeyboardInterrupt if is_ctrl_c else SystemExit(128 + self._number)
 
     @property
     def requested(self) -> bool:
@@ -154,7 +155,7 @@ class Stop:
         self._number = self._number or number
         if not self._announced:
             self._announced = True
-            name = "Ctrl-C" if number == signal.SIGINT else "SIGTERM"
+            name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
             way_out = "; Ctrl-C again leaves at once" * (number == signal.SIGINT)
             note(f"{name}{who and f' at {who}'}: saving the last whole step{way_out}")
 

@@ -3,6 +3,7 @@
 #include "bindings/bindings.h"
 #include "rollout/rollout.h"
 #include "runtime/score.h"
+#include "runtime/twin_rows.h"
 
 namespace treadle::bindings {
 namespace {
@@ -211,18 +212,22 @@ void bind_model(py::module_& m) {
           "folder"_a, py::kw_only(), "base_model"_a = "")
       .def("cancel", [](SharedModel& self) { self.model->cancel = true; });
 
+  const py::call_guard<py::gil_scoped_release> unlocked;
   m.def(
       "export_checkpoint",
       [](const Path& folder, const Path& out, const std::optional<std::string>& dtype,
-         int64_t shard_bytes, const std::optional<Path>& adapter_out,
-         const std::string& base_model) {
-        const py::gil_scoped_release unlocked;
-        export_checkpoint(folder, out, {dtype.value_or(""), shard_bytes},
-                          adapter_out.value_or(Path()), base_model);
+         int64_t shard_bytes) {
+        export_checkpoint(folder, out, {dtype.value_or(""), shard_bytes});
       },
       "folder"_a, "out"_a, py::kw_only(), "dtype"_a = py::none(),
-      "shard_bytes"_a = SaveOptions().shard_bytes, "adapter_out"_a = py::none(),
-      "base_model"_a = "");
+      "shard_bytes"_a = SaveOptions().shard_bytes, unlocked);
+  m.def("export_adapters", &export_adapters, "folder"_a, "out"_a, "base_model"_a, unlocked);
+  m.def(
+      "count_twin_rows",
+      [](const Path& folder, const std::string& config, const Tokens& tokens) {
+        return count_twin_rows(folder, Config::parse(config), tokens);
+      },
+      "folder"_a, "config"_a, "tokens"_a, unlocked);
   m.def(
       "evaluate",
       [](SharedModel& self, const std::vector<Example>& examples, int64_t micro_batch_tokens) {

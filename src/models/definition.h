@@ -128,7 +128,7 @@ struct ModelDefinition {
 
   // Set by add_adapters. `hidden` and `head` hold for the graph without adapters too.
   std::vector<Adapter> adapters;
-  std::vector<StoredTensor> adapter_tensors;
+  std::vector<StoredTensor> adapter_tensors;  // Each adapter's two factors in turn.
   std::optional<Graph> base_graph;
 
   const ParameterSpec& parameter(const std::string& name) const;

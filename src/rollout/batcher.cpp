@@ -3,22 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/random.h"
+
 namespace treadle {
-namespace {
-
-// A number in [0, 1) that depends on the key alone. Each part passes through SplitMix64's mixer.
-double uniform_for(std::initializer_list<uint64_t> key) {
-  uint64_t x = 0;
-  for (uint64_t part : key) {
-    x = (x ^ part) + 0x9e3779b97f4a7c15;
-    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-    x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-    x ^= x >> 31;
-  }
-  return static_cast<double>(x >> 11) * 0x1p-53;
-}
-
-}  // namespace
 
 Batcher::Batcher(std::vector<Tokens> prompts, SamplingOptions options, int64_t position_limit,
                  int64_t affordable_slots, int64_t index_step)

@@ -1,7 +1,8 @@
 #include "runtime/checkpoint_layout.h"
 
 #include <algorithm>
-#include <set>
+
+#include "runtime/stochastic_rounding.h"
 
 namespace treadle {
 namespace {
@@ -121,6 +122,7 @@ CheckpointLayout::CheckpointLayout(const ModelDefinition& model, const TensorFil
     const auto noted = files.metadata.find(kSourceDType + name);
     Entry entry{{name, tensor.shape},
                 noted == files.metadata.end() ? tensor.dtype : parse_stored_dtype(noted->second)};
+    entry.is_trained = files.metadata.contains(kStochastic + name);
     if (const auto known = spellings.find(name); known == spellings.end()) {
       refuse_if_beside_weight(name, spellings, folder.string());
       entry.carried = tensor;
@@ -148,6 +150,43 @@ CheckpointLayout::CheckpointLayout(const ModelDefinition& model, const TensorFil
       }
     }
   }
+  keep_originals(model, files);
+}
+
+void CheckpointLayout::mark_trained(const std::set<std::string>& parameters) {
+  for (Entry& entry : entries_) {
+    if (entry.carried) continue;
+    entry.is_trained = std::ranges::any_of(entry.stored.pieces, [&](const Piece& piece) {
+      return parameters.contains(piece.parameter);
+    });
+  }
+}
+
+void CheckpointLayout::keep_originals(const ModelDefinition& model, const TensorFiles& files) {
+  std::set<std::string> narrow;
+  for (const ParameterSpec& parameter : model.parameters) {
+    if (parameter.role == Role::frozen && parameter.dtype == DType::bf16)
+      narrow.insert(parameter.name);
+  }
+  originals_.clear();
+  std::vector<StoredTensor> tensors;
+  for (const Entry& entry : entries_) {
+    if (entry.carried || entry.repeats || !narrow.contains(entry.stored.pieces[0].parameter))
+      continue;
+    const auto found = files.tensors.find(entry.stored.name);
+    if (found == files.tensors.end()) continue;  // Loading names it.
+    tensors.push_back(entry.stored);
+    if (found->second.dtype == at::kBFloat16) continue;
+    for (const Piece& piece : entry.stored.pieces) originals_.insert(piece.parameter);
+  }
+  // Otherwise no file is held open, which would keep a deleted checkpoint's space.
+  read_original_ = originals_.empty() ? nullptr : read_from_files(tensors, files);
+}
+
+PieceReader CheckpointLayout::with_originals(const PieceReader& read) const {
+  return [this, &read, read_original = read_original_](const Piece& piece) {
+    return originals_.contains(piece.parameter) ? read_original(piece) : read(piece);
+  };
 }
 
 void CheckpointLayout::load(const TensorFiles& files, const Path& folder,
@@ -180,6 +219,17 @@ PendingTensor CheckpointLayout::Entry::pending(const PieceReader& read, at::Scal
           [this, &read] { return carried ? carried->read() : assemble(stored, read); }};
 }
 
+const std::string& CheckpointLayout::first_name(const Entry& entry) const {
+  if (!entry.repeats) return entry.stored.name;
+  const Piece& start = entry.stored.pieces[0];
+  const auto holds_start = [&](const Entry& other) {
+    return std::ranges::any_of(other.stored.pieces, [&](const Piece& piece) {
+      return piece.parameter == start.parameter && piece.offset == start.offset;
+    });
+  };
+  return std::ranges::find_if(entries_, holds_start)->stored.name;
+}
+
 at::ScalarType CheckpointLayout::main_dtype() const {
   const auto size = [](const Entry& entry) {
     return entry.carried ? 0 : element_count(entry.stored.shape);
@@ -194,7 +244,14 @@ std::vector<PendingTensor> CheckpointLayout::exported(const PieceReader& read,
   for (const Entry& entry : entries_) {
     const bool converts = dtype && (!entry.carried || entry.dtype == main) &&
                           !entry.stored.name.ends_with(kRouterBias);
-    tensors.push_back(entry.pending(read, converts ? *dtype : entry.dtype));
+    PendingTensor& tensor =
+        tensors.emplace_back(entry.pending(read, converts ? *dtype : entry.dtype));
+    if (!entry.is_trained || (tensor.dtype != at::kBFloat16 && tensor.dtype != at::kHalf)) continue;
+    tensor.make = [exact = tensor.make, as = tensor.dtype, key = first_name(entry)] {
+      const Tensor values = exact().to(at::kFloat), rounded = round_stochastically(values, as, key);
+      require_in_range(key, values, rounded);
+      return rounded;
+    };
   }
   return tensors;
 }
@@ -207,6 +264,7 @@ std::vector<PendingTensor> CheckpointLayout::exact(const PieceReader& read,
     if (tensors.back().dtype != entry.dtype) {
       metadata[kSourceDType + entry.stored.name] = stored_dtype_name(entry.dtype);
     }
+    if (entry.is_trained) metadata[kStochastic + entry.stored.name] = "";
   }
   return tensors;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "runtime/safetensors.h"
 #include "runtime/slices.h"
@@ -11,6 +12,9 @@ namespace treadle {
 
 // In a file's metadata, followed by a tensor's name: the dtype to export that tensor in.
 inline const std::string kSourceDType = "source_dtype:";
+
+// The same for a tensor whose export is rounded stochastically.
+inline const std::string kStochastic = "stochastic:";
 
 // A stored tensor's elements, collected from its pieces.
 Tensor assemble(const StoredTensor& stored, const PieceReader& read);
@@ -29,6 +33,14 @@ class CheckpointLayout {
 
   void load(const TensorFiles& files, const Path& folder, std::span<const Slices> targets) const;
   PieceReader reader(const TensorFiles& files) const;
+
+  // Training has changed these parameters in fp32, perhaps by less than a narrower type resolves.
+  // Rounding to the nearest would undo that, so `exported` rounds them stochastically.
+  void mark_trained(const std::set<std::string>& parameters);
+  // Of frozen parameters that the model holds less precisely than `files` do, saving takes the
+  // files' values: `with_originals` gives those, and leaves all others to `read`.
+  void keep_originals(const ModelDefinition& model, const TensorFiles& files);
+  PieceReader with_originals(const PieceReader& read) const;
 
   // The tensors of the source, each in its dtype there, or in `dtype` if it had the model's main
   // one. `read` must outlive them.
@@ -49,11 +61,17 @@ class CheckpointLayout {
     std::optional<FileTensor> carried;
     // Whether an earlier entry holds the same elements, as the head of a tied model may.
     bool repeats = false;
+    bool is_trained = false;
 
     PendingTensor pending(const PieceReader& read, at::ScalarType as) const;
   };
 
+  // The same for two entries that hold the same elements.
+  const std::string& first_name(const Entry& entry) const;
+
   std::vector<Entry> entries_;
+  std::set<std::string> originals_;
+  PieceReader read_original_;
 };
 
 // "float32", "float16" or "bfloat16", as configs name them. Anything else gives none.

@@ -14,15 +14,14 @@ struct SaveOptions {
 };
 
 // config.json and safetensors, with the tensor names of the source and any adapters merged in.
-void write_merged(const Path& folder, const ModelDefinition& model, const CheckpointLayout& layout,
+void write_merged(const Path& folder, const ModelDefinition& model, CheckpointLayout layout,
                   const PieceReader& read, const SaveOptions& options);
 // The weights without rounding or merging, and the adapters in adapter/.
 void write_exact(const Path& folder, const ModelDefinition& model, const CheckpointLayout& layout,
                  const PieceReader& read);
 
-// What a model loaded from `folder` would save, from file to file. With `adapter_out`, its adapters
-// go there too, if it has any.
-void export_checkpoint(const Path& folder, const Path& out, const SaveOptions& options = {},
-                       const Path& adapter_out = {}, const std::string& base_model = "");
+// What a model loaded from `folder` would save, from file to file.
+void export_checkpoint(const Path& folder, const Path& out, const SaveOptions& options = {});
+void export_adapters(const Path& folder, const Path& out, const std::string& base_model);
 
 }  // namespace treadle

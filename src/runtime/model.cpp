@@ -125,13 +125,27 @@ void Model::keep_masters() {
 
 void Model::collect_masters(const std::function<void(const PieceReader&)>& work) const {
   require_whole();
-  collect(definition_, placement_, {&masters_}, [&](const auto& readers) { work(readers[0]); });
+  collect(definition_, placement_, {&masters_},
+          [&](const auto& readers) { work(layout_.with_originals(readers[0])); });
+}
+
+// Where the graph computes with bf16 weights, those are the model: its masters to the nearest.
+CheckpointLayout Model::current_layout() const {
+  CheckpointLayout layout = layout_;
+  if (version == 0) return layout;
+  std::set<std::string> trained;
+  for (const ParameterSpec& p : definition_.parameters) {
+    if (p.role == Role::trained && p.dtype == DType::f32) trained.insert(p.name);
+  }
+  layout.mark_trained(trained);
+  return layout;
 }
 
 void Model::save(const Path& folder, const SaveOptions& options) const {
   options.parsed_dtype();  // Every rank refuses a wrong one.
-  collect_masters(
-      [&](const PieceReader& read) { write_merged(folder, definition_, layout_, read, options); });
+  collect_masters([&](const PieceReader& read) {
+    write_merged(folder, definition_, current_layout(), read, options);
+  });
 }
 
 void Model::save_adapters(const Path& folder, const std::string& base_model) const {
@@ -142,12 +156,14 @@ void Model::save_adapters(const Path& folder, const std::string& base_model) con
 
 void Model::save_exact(const Path& folder) const {
   collect_masters(
-      [&](const PieceReader& read) { write_exact(folder, definition_, layout_, read); });
+      [&](const PieceReader& read) { write_exact(folder, definition_, current_layout(), read); });
 }
 
 void Model::load_exact(const Path& folder) {
   ++revision;
-  layout_.load(open_model_tensors(folder), folder, slices());
+  const TensorFiles files = open_model_tensors(folder);
+  layout_.load(files, folder, slices());
+  layout_.keep_originals(definition_, files);
   if (!definition_.adapters.empty())
     PeftFolder(folder / kAdapterFolder).load(definition_, slices());
 }

@@ -74,6 +74,7 @@ class Model {
   // Gives the adapters their first values, and with `whole` every other parameter too.
   void start(const LoadOptions& options, bool whole);
   void collect_masters(const std::function<void(const PieceReader&)>& work) const;
+  CheckpointLayout current_layout() const;
 
   ModelDefinition definition_;
   CheckpointLayout layout_;

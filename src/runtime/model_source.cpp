@@ -21,8 +21,20 @@ void require_agreement(const std::vector<Adapter>& stored, const std::vector<Ada
       folder.string(), stored[0].rank, stored[0].alpha, stored.size());
 }
 
+// A checkpoint of format 2 does not say what has trained. Without adapters, that is what it stores
+// widened.
+void mark_widened_as_trained(TensorFiles& files) {
+  const auto is_mark = [](const auto& note) { return note.first.starts_with(kStochastic); };
+  if (files.metadata.contains(kAdapterFolder) || std::ranges::any_of(files.metadata, is_mark))
+    return;
+  for (const auto& [name, tensor] : files.tensors) {
+    if (files.metadata.contains(kSourceDType + name)) files.metadata[kStochastic + name] = "";
+  }
+}
+
 TensorFiles open_decoded(const Path& folder, const Config& config) {
   TensorFiles files = open_model_tensors(folder);
+  mark_widened_as_trained(files);
   fold_block_scales(files, config);
   return files;
 }

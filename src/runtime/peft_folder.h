@@ -17,9 +17,14 @@ class PeftFolder {
   void load(const ModelDefinition& model, std::span<const Slices> targets) const;
   PieceReader reader(const ModelDefinition& model) const;
 
-  // `base_model` is the hub id or folder that peft's loaders fetch the base from.
+  // `base_model` is the hub id or folder that peft's loaders fetch the base from. vLLM and
+  // llama.cpp read one rank and one alpha, so other alphas are folded into the factors, and lower
+  // ranks are padded with zeros.
   static void write(const Path& folder, const ModelDefinition& model, const PieceReader& read,
                     const std::string& base_model);
+  // The factors as they are, with peft's patterns for ranks and alphas.
+  static void write_exact(const Path& folder, const ModelDefinition& model,
+                          const PieceReader& read);
 
  private:
   double alpha_of(const std::string& module) const;
@@ -27,6 +32,7 @@ class PeftFolder {
   Path folder_;
   Config config_;
   TensorFiles files_;
+  std::vector<std::string> alpha_patterns_;  // In the file's order: the first match counts.
 };
 
 }  // namespace treadle

@@ -14,8 +14,22 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 using Json = nlohmann::json;
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
-constexpr const char* kSingleName = "model.safetensors";
-constexpr const char* kIndexName = "model.safetensors.index.json";
+constexpr const char* kNamedWeights = "transformers_weights";
+
+std::string single_name(std::string_view variant) {
+  return fmt::format("model{}.safetensors", variant);
+}
+std::string index_name(std::string_view variant) {
+  return fmt::format("model.safetensors.index{}.json", variant);
+}
+
+Path within(const Path& folder, const std::string& name, const std::string& named_by) {
+  const Path relative = Path(name).lexically_normal();
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
+    throw InputError("{} points outside its folder, to {}", named_by, name);
+  }
+  return folder / relative;
+}
 
 constexpr std::pair<std::string_view, at::ScalarType> kDTypes[] = {{"F64", at::kDouble},
                                                                    {"F32", at::kFloat},
@@ -49,8 +63,7 @@ FileTensor parse_entry(const Json& entry, const std::shared_ptr<const InputFile>
   return tensor;
 }
 
-TensorFiles open_shards(const Path& folder) {
-  const std::string index = (folder / kIndexName).string();
+TensorFiles open_shards(const Path& folder, const std::string& index) {
   Metadata places;
   try {
     places = parse_json(read_file(index), index).at("weight_map").get<Metadata>();
@@ -61,13 +74,9 @@ TensorFiles open_shards(const Path& folder) {
   TensorFiles all;
   std::map<std::string, TensorFiles> shards;
   for (const auto& [name, place] : places) {
-    const Path relative = Path(place).lexically_normal();
-    if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
-      throw InputError("{} points outside its folder, to {}", index, place);
-    }
     const auto [shard, is_new] = shards.try_emplace(place);
     if (is_new) {
-      shard->second = open_safetensors(folder / relative);
+      shard->second = open_safetensors(within(folder, place, index));
       all.metadata.merge(shard->second.metadata);
     }
     const auto found = shard->second.tensors.find(name);
@@ -145,12 +154,30 @@ TensorFiles open_safetensors(const Path& path) {
 }
 
 TensorFiles open_model_tensors(const Path& folder) {
-  if (is_present(folder / kSingleName)) return open_safetensors(folder / kSingleName);
-  if (is_present(folder / kIndexName)) return open_shards(folder);
+  if (const Path config = folder / "config.json"; is_present(config)) {
+    const std::string name = Config::parse(read_file(config), config).text(kNamedWeights, "");
+    if (!name.empty()) {
+      const Path path = within(folder, name, config);
+      return name.ends_with(".json") ? open_shards(folder, path) : open_safetensors(path);
+    }
+  }
+  for (std::string_view variant : {std::string_view(), kBaseVariant}) {
+    if (const Path path = folder / single_name(variant); is_present(path))
+      return open_safetensors(path);
+    if (const Path path = folder / index_name(variant); is_present(path))
+      return open_shards(folder, path);
+  }
   const bool pickled = is_present(folder / "pytorch_model.bin") ||
                        is_present(folder / "pytorch_model.bin.index.json");
-  throw InputError("{} holds neither {} nor {}{}", folder.string(), kSingleName, kIndexName,
+  throw InputError("{} holds neither {} nor {}{}", folder.string(), single_name(""), index_name(""),
                    pickled ? "; pytorch_model.bin is a pickle, which is never loaded" : "");
+}
+
+void require_in_range(const std::string& name, const Tensor& exact, const Tensor& rounded) {
+  if (rounded.scalar_type() == at::kHalf &&
+      !rounded.isinf().equal(exact.isinf().view_as(rounded))) {
+    throw InputError("{} has values beyond float16; use bfloat16 or float32", name);
+  }
 }
 
 void write_safetensors(const Path& path, std::vector<PendingTensor> tensors, Metadata metadata) {
@@ -178,16 +205,14 @@ void write_safetensors(const Path& path, std::vector<PendingTensor> tensors, Met
   for (const PendingTensor& pending : tensors) {
     const Tensor made = pending.make();
     const Tensor tensor = made.to(pending.dtype).view(pending.shape);
-    if (pending.dtype == at::kHalf && !tensor.isinf().equal(made.isinf().view(pending.shape))) {
-      throw InputError("{} has values beyond float16; use bfloat16 or float32", pending.name);
-    }
+    require_in_range(pending.name, made, tensor);
     file.write(tensor.data_ptr(), static_cast<int64_t>(tensor.nbytes()));
   }
   file.commit();
 }
 
 void write_model_tensors(const Path& folder, const std::vector<PendingTensor>& tensors,
-                         const Metadata& metadata, int64_t shard_bytes) {
+                         const Metadata& metadata, int64_t shard_bytes, std::string_view variant) {
   std::vector<std::vector<PendingTensor>> shards(1);
   int64_t total = 0, filled = 0;
   for (const PendingTensor& tensor : tensors) {
@@ -204,18 +229,19 @@ void write_model_tensors(const Path& folder, const std::vector<PendingTensor>& t
   // Only one of the two entry files may remain, or a reader could find older weights.
   std::error_code ignored;
   if (shards.size() == 1) {
-    write_safetensors(folder / kSingleName, tensors, metadata);
-    std::filesystem::remove(folder / kIndexName, ignored);
+    write_safetensors(folder / single_name(variant), tensors, metadata);
+    std::filesystem::remove(folder / index_name(variant), ignored);
     return;
   }
   Json index = {{"metadata", {{"total_size", total}}}};
   for (size_t i = 0; i < shards.size(); ++i) {
-    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
+    const std::string name =
+        fmt::format("model{}-{:05}-of-{:05}.safetensors", variant, i + 1, shards.size());
     for (const PendingTensor& tensor : shards[i]) index["weight_map"][tensor.name] = name;
     write_safetensors(folder / name, shards[i], i == 0 ? metadata : Metadata());
   }
-  write_file(folder / kIndexName, index.dump(2) + "\n");
-  std::filesystem::remove(folder / kSingleName, ignored);
+  write_file(folder / index_name(variant), index.dump(2) + "\n");
+  std::filesystem::remove(folder / single_name(variant), ignored);
 }
 
 }  // namespace treadle

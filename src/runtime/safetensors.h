@@ -30,9 +30,15 @@ struct TensorFiles {
   const FileTensor& find(const std::string& name, const Shape& shape, const Path& place) const;
 };
 
+// Weights that are incomplete without their adapters are model.base.safetensors, so that
+// transformers does not take them for the model.
+inline constexpr std::string_view kBaseVariant = ".base";
+
 // Both check every header against its file's size, and throw InputError naming the file.
 TensorFiles open_safetensors(const Path& path);
-// model.safetensors, or the shards that model.safetensors.index.json lists.
+// As transformers chooses: the file or index that config.json names as transformers_weights, else
+// model.safetensors, else the shards of model.safetensors.index.json. Failing those,
+// kBaseVariant's.
 TensorFiles open_model_tensors(const Path& folder);
 
 // A tensor that is made only when its turn comes to be written.
@@ -46,7 +52,10 @@ struct PendingTensor {
 void write_safetensors(const Path& path, std::vector<PendingTensor> tensors, Metadata metadata);
 // One file, or shards of about `shard_bytes` with their index.
 void write_model_tensors(const Path& folder, const std::vector<PendingTensor>& tensors,
-                         const Metadata& metadata, int64_t shard_bytes);
+                         const Metadata& metadata, int64_t shard_bytes,
+                         std::string_view variant = "");
+// Throws InputError if `rounded` is float16, and has overflowed.
+void require_in_range(const std::string& name, const Tensor& exact, const Tensor& rounded);
 
 // The format's names for dtypes, such as "BF16".
 std::string stored_dtype_name(at::ScalarType dtype);

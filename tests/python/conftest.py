@@ -7,6 +7,8 @@ from treadle.cli import main
 
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The same under nohup.
+os.environ["TREADLE_SECRET"] = "Only for the tests' own ranks."
 
 # Most tests hold the CPU to exact results, and `train.device: auto` would take a GPU.
 if not os.environ.get("TREADLE_GPU_TESTS"):

@@ -131,6 +131,6 @@ def assert_scores_equal(peer, lines):
 
 def require_hub_model(name):
     try:
-        hub.download_model(name, ["config.json"])
+        hub.download_model(name, ["config.json"], {})
     except InputError as error:
         pytest.skip(str(error))

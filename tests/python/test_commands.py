@@ -138,3 +138,10 @@ def test_the_public_names_are_documented_and_one_error_covers_both_sides():
     assert all(getattr(treadle, name).__name__ == name for name in treadle.__all__)
     with pytest.raises(treadle.InputError):
         treadle.Model.random("{}")
+
+
+def test_standard_output_goes_on_from_where_the_result_ends(inputs):
+    score = f"{sys.executable} -m treadle score model rows.jsonl --out /dev/stdout"
+    subprocess.run(f"{{ echo 1; {score}; echo 2; }} > log.txt", shell=True, check=True)
+    first, *rows, last = read_jsonl("log.txt")
+    assert (first, len(rows), last) == (1, 5, 2)

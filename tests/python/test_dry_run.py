@@ -83,22 +83,10 @@ def test_a_setting_that_has_no_effect_is_named(cli, dry):
     assert [key for key in idle if key in said] == idle
 
 
-@pytest.mark.parametrize(
-    ("row", "remark"),
-    [
-        (
-            {"prompt": "a", "response": "b", "text": "c"},
-            "column prompt that is not read beside text",
-        ),
-        ({"text": "abc", "labels": [1, 2, 3]}, "column labels that is not read"),
-        ({"System": "s", "prompt": chat("a"), "completion": "b"}, "column system that is not read"),
-        ({"messages": [*chat("a", "b", "c"), {"role": "asistant", "content": "d"}]}, "whose role"),
-        ({"system": "s", "user": "a", "assistant": "b", "topic": "c"}, None),
-    ],
-)
-def test_what_does_not_reach_the_model_is_counted(cli, row, remark):
-    said = cli.ok("train", sft_recipe([row]), "--dry-run").err
-    assert remark in said if remark else not said
+def test_it_lists_the_columns_that_are_not_read(cli):
+    row = {"system": "s", "Question": "a", "response": "b", "id": 1, "topic": "c"}
+    shown = cli.ok("train", sft_recipe([row]), "--dry-run", "data.columns={user: question}")
+    assert ("columns that are not read: id, topic\n" in shown.out, shown.err) == (True, "")
 
 
 def test_a_completion_of_text_is_refused_with_a_mapping_that_works(cli):

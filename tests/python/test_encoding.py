@@ -94,13 +94,13 @@ def test_what_the_generation_prompt_supplies_is_not_a_target():
 @pytest.mark.parametrize(
     ("turn", "expected"),
     [
-        ("{{ m.role }}: {{ m.content }}{{ '\n' }}", ["a\n", "b\n"]),
+        ("{{ m.role }}: {{ m.content }}{{ '\n' }}", ["a\n<|end|>", "b\n<|end|>"]),
         ("[{{ m.role }}]{{ m.content }} {{ eos_token }} ", ["a <|end|>", "b <|end|>"]),
-        ("{{ eos_token }}{{ m.role }}:{{ m.content }}", ["a<|end|>", "b"]),
+        ("{{ eos_token }}{{ m.role }}:{{ m.content }}", ["a<|end|>", "b<|end|>"]),
         (
             "{% if m.role == 'user' %}{{ m.content }}{% else %}"
             "{% generation %}>{{ m.content }}{% endgeneration %}<|end|>{% endif %}",
-            [">a", ">b"],
+            [">a<|end|>", ">b<|end|>"],
         ),
     ],
 )
@@ -318,7 +318,11 @@ def test_other_forms_of_a_chat_give_the_same_tokens(row, columns):
     ("row", "columns", "message"),
     [
         ({"user": "ann", "instruction": "q", "output": "a"}, {}, "both user and instruction"),
-        ({"prompt": "q", "completion": "a", "s": "s"}, {"system": "s"}, "system needs a chat"),
+        (
+            {"prompt": "q", "completion": "a", "s": "s"},
+            {"system": "s"},
+            "s would be lost beside prompt",
+        ),
     ],
 )
 def test_a_column_that_would_be_passed_over_is_refused(row, columns, message):
@@ -357,15 +361,6 @@ def test_a_tool_call_in_any_form_reaches_the_template_in_the_form_that_it_takes(
     row = {"messages": [*chat("q"), message, {"from": "observation", "value": "r"}]}
     assert targets(row, source, source.decode) == ['f{"x": "é"}']
     assert spell(example(row, source).ids).endswith("<|tool|>r<|end|>")
-
-
-def test_tools_that_the_template_leaves_out_are_pointed_out(capsys):
-    source = source_with("{% for m in messages %}{{ m.content }}<|end|>{% endfor %}")
-    example({"messages": [*chat("q"), {"role": "assistant", "function_call": CALL}]}, source)
-    example({"messages": chat("q", "a"), "tools": [{"name": "f"}]}, source)
-    notes = capsys.readouterr().err
-    assert "have tool calls that the chat template leaves out" in notes
-    assert "have tools that the chat template leaves out" in notes
 
 
 def test_a_message_of_weight_zero_is_not_learned():

@@ -1,8 +1,11 @@
 """Whole commands on GPUs, and the choice of a GPU for each rank."""
 
 import json
+import os
 import subprocess
 import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +17,7 @@ from gpus import needs_gpus
 from samples import GLM, LLAMA, REWARDS, ROOT, read_jsonl
 from treadle import engine
 from treadle.parallel import gpus
+from treadle.parallel.place import Place
 from treadle.parallel.team import Team
 from treadle.recipe import ParallelSettings
 
@@ -166,6 +170,38 @@ def test_a_role_takes_the_gpu_after_those_of_the_roles_before_it(monkeypatch):
     ):
         team.load(weights)
     assert taken == [99]
+
+
+def test_the_members_of_a_group_give_nccl_one_name_and_other_groups_another(monkeypatch):
+    def join(rank):
+        place = Place(rank, store)
+        place.gpu = f"cuda:{rank}"
+        place.make_groups([(0, 1), (0, 2), (0, 1, 2)], timeout=60)
+        return place
+
+    def nccl(store, rank, size, options, *device):
+        names.append((options.group_name, size))
+        return SimpleNamespace(abort=lambda: None)
+
+    c10d, names, store = torch._C._distributed_c10d, [], torch.distributed.HashStore()
+    nccl.Options = SimpleNamespace
+    for name in ("ProcessGroupNCCL", "ProcessGroupNCCLLazy"):
+        monkeypatch.setattr(c10d, name, nccl, raising=False)
+    register = c10d.ProcessGroup._register_backend
+    monkeypatch.setattr(
+        c10d.ProcessGroup,
+        "_register_backend",
+        lambda group, device, *rest: device.type == "cpu" and register(group, device, *rest),
+    )
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with ThreadPoolExecutor(3) as pool:
+        for place in list(pool.map(join, range(3))):
+            place.close()
+    assert sorted((size, count) for (_, size), count in Counter(names).items()) == [
+        (2, 2),
+        (2, 2),
+        (3, 3),
+    ]
 
 
 def test_two_ranks_of_a_role_cannot_share_a_gpu():

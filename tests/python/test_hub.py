@@ -1,149 +1,169 @@
-"""The hub: its client replaced by one that serves from memory, or sent to a server of ours."""
+"""The hub, as its real client and `datasets` see a server of ours on loopback."""
 
 import json
-import sys
-import threading
-from fnmatch import fnmatch
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import huggingface_hub
+import pyarrow.parquet
 import pytest
-from processes import PATIENCE, job
-from samples import contents, model_folder, sft_recipe
-from treadle import InputError, Source, load_recipe, train
+from hub_server import HubServer
+from samples import LLAMA, contents, model_folder, outcome, sft_recipe
+from treadle import InputError, Source
 from treadle.data.rows import Rows
-from treadle.model.adapter import read_base, write_base
+from treadle.model.adapter import read_base
 
 
 @pytest.fixture
-def served(cli, monkeypatch):
-    """The repository's files; those that get downloaded appear under cache/."""
-    files = {}
-
-    def download(repo, name, **_):
-        path = Path("cache", name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(files[name])
-        return str(path)
-
-    def snapshot(repo, allow_patterns, revision):
-        for name in files:
-            if any(fnmatch(name, pattern) for pattern in allow_patterns):
-                download(repo, name)
-        return "cache"
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: list(files))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
-    return files
+def hub(cli, monkeypatch):
+    with HubServer() as server:
+        server.serve_this_process(monkeypatch)
+        yield server
 
 
-def downloaded():
-    return sorted(path.name for path in Path("cache").iterdir())
-
-
-def test_only_the_needed_files_of_a_model_are_fetched(served):
+def test_only_the_files_that_transformers_would_load_are_fetched(hub):
     index = "model.safetensors.index.json"
-    served.update(dict.fromkeys(["config.json", "a.safetensors", "other.safetensors"], "{}"))
-    served.update({"pytorch_model.bin": "", "modeling.py": ""})
-    served[index] = json.dumps({"weight_map": {"x": "a.safetensors", "y": "pytorch_model.bin"}})
+    files = dict.fromkeys(["config.json", "a.safetensors", "other.safetensors"], "{}")
+    files |= {"pytorch_model.bin": "", "modeling.py": ""}
+    files[index] = json.dumps({"weight_map": {"x": "a.safetensors", "y": "pytorch_model.bin"}})
+    hub.commit("owner/name", files)
     Source("owner/name", init="random")
-    assert downloaded() == ["config.json", index]
+    assert hub.fetched == {"config.json"}
     Source("owner/name")
-    assert downloaded() == ["a.safetensors", "config.json", index]
+    assert hub.fetched == {"a.safetensors", "config.json", index}
+
+    hub.fetched.clear()
+    hub.commit("owner/both", files | {"model.safetensors": "one"})
+    Source("owner/both")
+    assert hub.fetched == {"config.json", "model.safetensors"}
+
+    hub.fetched.clear()
+    config = json.dumps({"transformers_weights": "other.safetensors"})
+    hub.commit("owner/named", files | {"model.safetensors": "one", "config.json": config})
+    Source("owner/named")
+    assert hub.fetched == {"config.json", "other.safetensors"}
 
 
-def test_an_adapter_on_the_hub_is_followed_to_its_base_and_names_it_again(served, monkeypatch):
-    base = Source(model_folder("base"), lora={})
-    base.export_adapter(base.load(), "adapter")
-    write_base(Path("adapter"), "owner/base")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda repo, **_: Path(repo).name)
+def test_an_adapter_on_the_hub_is_followed_to_its_bases_revision_and_names_it_again(hub, cli):
+    first = hub.commit("owner/base", contents(model_folder("first", LLAMA)))
+    cli.ok("train", sft_recipe(model={"path": "owner/base", "lora": {}}))
+    assert (read_base(Path("run/adapter")).name, read_base(Path("run/adapter")).revision) == (
+        "owner/base",
+        first,
+    )
+    hub.commit("owner/base", later := contents(model_folder("later", LLAMA, seed=1)))
+    # A repository with an adapter's config is an adapter, whatever else it holds.
+    hub.commit("owner/adapter", later | contents("run/adapter"))
     for output, model in [
-        ("named", {"path": "owner/base", "adapter": "owner/adapter"}),
+        ("named", {"path": f"owner/base@{first}", "adapter": "owner/adapter"}),
         ("followed", {"path": "owner/adapter"}),
     ]:
-        train(load_recipe(sft_recipe(model=model, output=output)))
-    assert read_base(Path("named/adapter")) == "owner/base"
+        cli.ok("train", sft_recipe(model=model, output=output))
     assert contents("named/adapter") == contents("followed/adapter")
+    assert read_base(Path("named/adapter")) == read_base(Path("run/adapter"))
+    changed = sft_recipe(model={"path": "owner/base", "adapter": "owner/adapter"}, output="x")
+    assert "was trained on other weights" in cli.refused("train", changed)
 
 
-def test_a_model_with_only_pickles_is_refused(served):
-    served.update({"config.json": "{}", "pytorch_model.bin": ""})
+def test_a_model_with_only_pickles_is_refused(hub):
+    hub.commit("owner/name", {"config.json": "{}", "pytorch_model.bin": ""})
     with pytest.raises(InputError, match="no safetensors"):
         Source("owner/name")
-    assert downloaded() == ["config.json"]
+    assert hub.fetched == {"config.json"}
 
 
-def test_a_data_set_is_chosen_by_subset_and_split(served):
-    names = ["a/train-0.jsonl", "a/train-1.jsonl", "a/test.jsonl", "a/train_sft.jsonl"]
-    served.update({name: json.dumps({"text": name}) for name in [*names, "README.md"]})
+def named_rows(*names):
+    return {name: json.dumps({"text": name}) for name in names}
 
-    def texts(*args):
-        return [row.columns["text"] for row in Rows(*args)]
 
-    assert texts("owner/name") == names[:2]
-    assert texts("owner/name", "test") == texts("owner/name:a/test") == ["a/test.jsonl"]
-    served["b/train.jsonl"] = '{"text": "b"}'
-    assert texts("owner/name:b/train") == ["b"]
-    with pytest.raises(InputError, match="several subsets"):
-        texts("owner/name")
-    with pytest.raises(InputError, match="no split dev"):
-        texts("owner/name:dev")
+def texts(*args):
+    return [row.columns["text"] for row in Rows(*args)]
+
+
+def test_a_data_set_has_the_rows_that_datasets_gives(hub):
+    import datasets
+
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["parquet"]}), "a.parquet")
+    shards = [
+        f"data/{split}-00000-of-00001.jsonl" for split in ("train", "raw_train", "train_1k", "test")
+    ]
+    hub.commit("datasets/owner/splits", named_rows(*shards))
+    both = named_rows("train.jsonl") | {"train.parquet": Path("a.parquet").read_bytes()}
+    hub.commit("datasets/owner/formats", both)
+    for name, split in [
+        ("splits", "train"),
+        ("splits", "train_1k"),
+        ("splits", "test"),
+        ("formats", "train"),
+    ]:
+        ours = texts(f"owner/{name}:{split}")
+        assert ours == list(datasets.load_dataset(f"owner/{name}", split=split)["text"])
+        assert len(ours) == 1
+    assert texts("owner/splits", "test") == shards[3:]
+    with pytest.raises(InputError, match="no split dev; the choices are"):
+        texts("owner/splits:dev")
+
+
+CARD = """---
+configs:
+- {config_name: en, data_files: [{split: train, path: "train_en*"}]}
+- {config_name: de, data_files: [{split: train, path: "train_de*"}]}
+- {config_name: nested, data_files: train_en.jsonl, field: rows}
+---
+"""
+
+
+def test_a_card_names_the_configs_and_without_one_a_folder_is_one(hub):
+    hub.commit(
+        "datasets/owner/name", named_rows("train_en.jsonl", "train_de.jsonl") | {"README.md": CARD}
+    )
+    assert texts("owner/name:de/train") == ["train_de.jsonl"]
+    for name, message in [
+        ("owner/name", "has the configs en, de, nested; write owner/name:CONFIG/train"),
+        ("owner/name:fr/train", "has no config fr"),
+        ("owner/name:nested/train", "with the option field"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            texts(name)
+    hub.commit("datasets/owner/plain", named_rows("a/train.jsonl", "b/train.jsonl"))
+    assert texts("owner/plain:b/train") == ["b/train.jsonl"]
+
+
+def test_a_run_keeps_to_its_datas_commit_and_goes_on_offline(hub, cli, monkeypatch):
+    first = hub.commit("datasets/owner/name", {"train.jsonl": '{"text": "first"}'})
+    cli.ok("train", sft_recipe(data={"path": "owner/name"}), "train.steps=4", "output=whole")
+    cli.ok("train", "recipe.yaml")
+    hub.commit("datasets/owner/name", {"train.jsonl": '{"text": "second"}'})
+    assert (texts("owner/name"), texts(f"owner/name@{first}:train")) == (["second"], ["first"])
+    cli.ok("train", "recipe.yaml", "train.steps=3")
+    hub.requests.clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    cli.ok("train", "recipe.yaml", "train.steps=4")
+    assert outcome("run") == outcome("whole")
+    assert (texts("owner/name"), hub.requests) == (["second"], [])
 
 
 @pytest.mark.parametrize("weight_map", [None, [], {"x": 1}])
-def test_a_malformed_index_is_named(served, weight_map):
+def test_a_malformed_index_is_named(hub, weight_map):
     index = json.dumps({"weight_map": weight_map})
-    served.update({"config.json": "{}", "model.safetensors.index.json": index})
+    hub.commit("owner/name", {"config.json": "{}", "model.safetensors.index.json": index})
     with pytest.raises(InputError, match=r"index\.json has no weight_map"):
         Source("owner/name")
 
 
-class RefusingHub(BaseHTTPRequestHandler):
-    """Answers as the hub does for a repository that is gated, or else unknown."""
-
-    def do_GET(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
-
-
-ASKING = """
-import sys
-from treadle import InputError, Source, hub
-for name in sys.argv[1:]:
-    for fetch in (Source, lambda name: hub.download_data(name, "train")):
-        try:
+@pytest.mark.parametrize("fetch", [Source, Rows])
+def test_the_clients_errors_say_what_to_do(hub, monkeypatch, fetch):
+    for name in ("owner/known", "datasets/owner/known"):
+        hub.commit(name, {"config.json": "{}"})
+    for name, message in [
+        ("owner/gated", "owner/gated is gated: accept its terms"),
+        ("owner/name", "owner/name is neither on this disk nor on the hub; check the name"),
+        ("owner/known@v2", "no such branch, tag or commit"),
+    ]:
+        with pytest.raises(InputError, match=message):
             fetch(name)
-        except InputError as error:
-            print(error)
-"""
-
-
-def test_the_real_clients_errors_say_what_to_do(cli):
-    def messages(*names, offline=0):
-        settings = {"HF_ENDPOINT": address, "HF_HOME": "home", "HF_HUB_OFFLINE": offline}
-        settings |= {"HF_TOKEN": "", "HF_HUB_DISABLE_TELEMETRY": 1, "no_proxy": "127.0.0.1"}
-        with job(sys.executable, "-c", ASKING, *names, **settings) as process:
-            out, err = process.communicate(timeout=PATIENCE)
-        assert process.returncode == 0, err
-        return out
-
-    with HTTPServer(("127.0.0.1", 0), RefusingHub) as server:
-        address = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            refused, offline = messages("owner/gated", "owner/name"), messages("a/b", offline=1)
-        finally:
-            server.shutdown()
-    assert refused.count("owner/gated is gated: accept its terms") == 2
-    assert refused.count("owner/name is neither on this disk nor on the hub; check the name") == 2
-    assert offline.count("a/b is not on this disk, and HF_HUB_OFFLINE forbids the hub") == 2
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="a/b is not on this disk, and HF_HUB_OFFLINE forbids"):
+        fetch("a/b")
 
 
 @pytest.mark.parametrize(

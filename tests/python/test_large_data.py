@@ -2,7 +2,7 @@
 
 import gzip
 import json
-import random
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 from samples import GPT2, LLAMA, chat, grpo_recipe, outcome, read_jsonl, sft_recipe, write_jsonl
 from treadle import Examples, InputError, Source
-from treadle.data import columns, probes, sets
+from treadle.data import probes, sets
 from treadle.data.rows import Rows
 
 # Every fifth prompt is too long for a limit of 8.
@@ -34,7 +34,7 @@ def as_large(monkeypatch, cli):
     "write",
     [
         lambda **train: sft_recipe(ROWS, data={"max_length": 8}, **train),
-        lambda **train: sft_recipe(ROWS, data={"pack_length": 8}, **train),
+        lambda **train: sft_recipe(ROWS, data={"pack_length": 8, "max_length": 8}, **train),
         lambda **train: grpo_recipe(ROWS, data={"max_length": 8}, **train),
     ],
     ids=["sft", "packed", "grpo"],
@@ -85,18 +85,22 @@ def test_one_broken_row_of_large_data_is_refused_by_number_at_the_start(
         Examples("a.jsonl", Source(config=GPT2))
 
 
-def test_a_fault_that_only_a_rows_text_shows_drops_it_and_the_run_goes_on(cli, as_large):
+def test_a_fault_that_only_a_rows_text_shows_saves_the_run_and_a_key_resumes_it(cli, as_large):
     as_large()
     Path("t.jinja").write_text(
         "{% for m in messages %}{{ raise_exception('no') if m.content == 'x' }}"
         "{{ m.content }}<|end|>{% endfor %}"
     )
     rows = [{"messages": chat("x" if n == 21 else "qq", "a")} for n in range(40)]
-    train = {"steps": None, "epochs": 1, "batch_size": 20}
-    notes = cli.ok("train", sft_recipe(rows, data={"chat_template": "t.jinja"}, train=train)).err
-    assert "line 22 is dropped: the chat template failed: no" in notes
-    assert "1 of the 40 rows read were dropped as faulty" in notes
+    data, train = {"chat_template": "t.jinja", "shuffle": False}, {"steps": None, "epochs": 1}
+    message = cli.refused("train", sft_recipe(rows, data=data, train=train))
+    assert "line 22: the chat template failed: no. data.skip_bad_rows=true" in message
+    assert "saved at step 5" in message
     assert "line 22" in cli.refused("train", "recipe.yaml", "--dry-run", "--all-rows")
+    skipping = ("train", "recipe.yaml", "data.skip_bad_rows=true")
+    assert re.search("1 of the .* skipped as bad rows.*line 22", cli.ok(*skipping).err)
+    cli.ok(*skipping, "output=whole")
+    assert outcome("run") == outcome("whole")
     assert "line 22" in cli.refused("score", "run", "train.jsonl", "--out", "out.jsonl")
 
 
@@ -105,36 +109,6 @@ def test_the_start_tokenises_about_a_thousand_rows_however_many_there_are(cli, m
     monkeypatch.setattr(sets, "encode_example", lambda *args: calls.append(1) or encode(*args))
     cli.ok("train", sft_recipe([{"input_ids": [1, n % 9]} for n in range(12_000)]))
     assert 1000 <= len(calls) < 1100
-
-
-def test_the_columns_of_rows_that_are_alike_are_checked_only_now_and_then(cli, monkeypatch):
-    calls, check = [], columns.Naming.columns
-    monkeypatch.setattr(columns.Naming, "columns", lambda *args: calls.append(1) or check(*args))
-    Rows(write_jsonl("a.jsonl", [{"messages": chat(*"abcd"[: 2 + n % 3])} for n in range(5000)]))
-    assert len(calls) < 100
-
-
-def test_checking_rows_in_blocks_finds_what_checking_each_would(cli, monkeypatch):
-    def found(mapping):
-        try:
-            rows = Rows("a.jsonl", columns=mapping)
-        except InputError as error:
-            return str(error)
-        return rows.probes.kinds, rows.columns
-
-    chats = [chat("a"), chat("a", 1), chat("a", "b"), [{"role": ["x"]}], [{"from": "system"}], [1]]
-    texts = ["a", "", json.dumps(chat("a")), '[{"role": ', "[1]", '[["a", "b"]]']
-    values = [*chats, *texts, [], [["a", "b"]], [300], {}, {"a": 1}, None, 0, 1.5, float("nan")]
-    names, rng = [*columns.READ, "Text", "other"], random.Random(0)
-    for _ in range(400):
-        usual = {name: rng.choice(values) for name in rng.sample(names, 3)}
-        changes = [{rng.choice([*usual, "other"]): rng.choice(values)} for _ in range(3)]
-        write_jsonl("a.jsonl", [usual, *(usual | change for change in changes)])
-        mapping = rng.choice([{}, {rng.choice(columns.READ): rng.choice([*usual])}])
-        with monkeypatch.context() as patch:
-            patch.setattr("treadle.data.rows.parse_all", lambda _: None)
-            expected = found(mapping)
-        assert found(mapping) == expected
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz", "utf-16", "json", "csv", "parquet"])
@@ -165,7 +139,7 @@ def test_no_format_is_held_in_memory(cli, kind):
 
 
 def test_the_fingerprint_follows_rows_and_tokens_but_not_how_or_when_they_are_read(cli):
-    def fingerprint(path, template="{{ messages[-1].content }}", **options):
+    def fingerprint(path, template="{{ messages | map(attribute='content') | join }}", **options):
         Path("t.jinja").write_text(template)
         return Examples(path, Source(config=LLAMA, chat_template="t.jinja"), **options).fingerprint
 
@@ -175,5 +149,5 @@ def test_the_fingerprint_follows_rows_and_tokens_but_not_how_or_when_they_are_re
     Path("b.jsonl.gz").write_bytes(gzip.compress(saved))
     assert fingerprint("b.jsonl.gz") == fingerprint("a.jsonl", max_length=2) == first
     assert fingerprint(write_jsonl("c.jsonl", [*rows[:7], rows[8], rows[7]])) != first
-    dated = "{{ strftime_now('%f') }}{{ messages[-1].content }}"
+    dated = "{{ strftime_now('%f') }}{{ messages | map(attribute='content') | join }}"
     assert fingerprint("a.jsonl", dated) == fingerprint("a.jsonl", dated) != first

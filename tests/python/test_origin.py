@@ -9,6 +9,7 @@ import pytest
 from samples import LLAMA, contents, grpo_recipe, model_folder, outcome, read_jsonl, sft_recipe
 from treadle import Source
 from treadle.data import sets
+from treadle.data.forms import Tokens
 from treadle.model.adapter import read_base
 
 TEXT = [{"text": f"row number {i}"} for i in range(10)]
@@ -80,7 +81,7 @@ def test_other_tokens_of_the_same_inputs_are_noted_and_of_another_template_refus
     longer = ("train", "recipe.yaml", "train.steps=3")
     assert "different data" in cli.refused(*longer, "data.chat_template=other.jinja")
     assert "different data" in cli.refused(*longer, "data.assistant_only_loss=false")
-    monkeypatch.setattr(sets, "encode_example", lambda *_: ([1, 2, 3], [1, 2, 3]))
+    monkeypatch.setattr(sets, "encode_example", lambda *_: [Tokens([1, 2, 3], [1, 2, 3])])
     assert "makes other tokens" in cli.ok(*longer).err
 
 
@@ -88,18 +89,19 @@ def test_a_random_base_moves_with_its_run(cli):
     cli.ok("train", sft_recipe(model={"config": LLAMA, "lora": {}}))
     cli.ok("score", "run/adapter", "train.jsonl", "--out", "before.jsonl")
     Path("run").rename("moved")
-    assert not Path(read_base(Path("moved/adapter"))).exists()
+    assert not Path(read_base(Path("moved/adapter")).name).exists()
     cli.ok("score", "moved/adapter", "train.jsonl", "--out", "after.jsonl")
     assert read_jsonl("after.jsonl") == read_jsonl("before.jsonl")
 
 
-def test_a_model_that_its_run_has_left_behind_says_so(cli):
+def test_a_model_that_its_run_has_left_behind_is_not_taken_for_it(cli):
     cli.ok("train", sft_recipe(), "train.steps=4", "output=longer")
     cli.ok("train", "recipe.yaml")
     score = ("score", "run", "train.jsonl", "--out", "out.jsonl")
-    assert "warning" not in cli.ok(*score).err
+    cli.ok(*score)
     shutil.copytree("longer/checkpoints", "run/checkpoints", dirs_exist_ok=True)
-    assert "that of step 2, but the run has gone on to step 4" in cli.ok(*score).err
+    assert "that of step 2, but the run has since trained to step 4" in cli.refused(*score)
+    cli.ok("score", "run/model", *score[2:])
     cli.ok("train", "recipe.yaml", "train.steps=4")
     assert json.loads(Path("run/exported.json").read_text()) == {"step": 4}
 

@@ -228,6 +228,19 @@ def test_a_slurm_job_is_warned_in_time_to_end_its_step(cli):
     )
 
 
+def test_a_slurm_script_books_processors_memory_and_the_time_to_save(cli):
+    def options(recipe):
+        found = plan(cli, recipe, "--slurm")
+        return found, dict(re.findall(r"#SBATCH --(.*)=(?:TERM@)?(\d+)", found["slurm"]))
+
+    (full, booked), (_, small) = options("glm5.2-sft-h100"), options("glm5.2-lora-h100")
+    assert int(booked["cpus-per-task"]) >= 4
+    assert int(booked["mem"]) >= 8 * 8
+    assert f"srun --kill-on-bad-exit=1 --cpus-per-task={booked['cpus-per-task']} " in full["slurm"]
+    assert int(booked["signal"]) > 12 * full["trainable_parameters"] / 1e9 > int(small["signal"])
+    assert 60 * int(booked["time"]) > 3 * int(booked["signal"])
+
+
 def test_a_slurm_script_hands_over_every_value_as_it_was_given(cli, monkeypatch):
     folder = Path("a b'$(touch marked)").absolute()
     folder.mkdir()

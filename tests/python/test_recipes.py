@@ -128,6 +128,13 @@ def test_a_bad_setting_is_named(cli, override, message):
     assert not Path("run").exists()
 
 
+@pytest.mark.parametrize(
+    "key", ["train.report_to", "model.load_in_4bit", "grpo.tools", "data.eval_split"]
+)
+def test_a_key_that_is_no_slip_gets_no_guess(cli, key):
+    assert "did you mean" not in cli.refused("train", grpo_recipe(), f"{key}=1")
+
+
 def test_a_gpu_that_is_not_there_is_refused(cli):
     message = cli.refused("train", grpo_recipe(), "train.device=cuda")
     assert "train.device=cuda, but torch finds 0 GPUs" in message

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from samples import (
     LLAMA,
+    chat,
     contents,
     grpo_recipe,
     model_folder,
@@ -197,8 +198,9 @@ def test_export_gives_any_kept_step_in_any_dtype_without_the_source(cli):
     assert contents("last") == contents("run/model")
     assert {t.dtype for t in load_file("last/model.safetensors").values()} == {torch.float16}
     cli.ok("export", "run", "--out", "fourth", "--step", 4, "--dtype", "bfloat16")
-    expected = {k: t.bfloat16() for k, t in load_file("short/model/model.safetensors").items()}
-    torch.testing.assert_close(load_file("fourth/model.safetensors"), expected, atol=0, rtol=0)
+    exact = load_file("short/model/model.safetensors")
+    rounded = {k: t.float() for k, t in load_file("fourth/model.safetensors").items()}
+    torch.testing.assert_close(rounded, exact, atol=0, rtol=2**-7)
     assert contents("fourth").keys() == {
         *("config.json", "generation_config.json", "model.safetensors"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
@@ -216,20 +218,56 @@ def test_export_fills_an_empty_working_folder(cli, monkeypatch):
     assert contents(".") == contents("../run/model")
 
 
-def test_a_run_that_has_diverged_ends_and_keeps_its_last_sound_checkpoint(cli):
-    cli.ok("train", sft_recipe(train={"save_every": 1}))
-    message = cli.refused("train", "recipe.yaml", "train.steps=30", "optimizer.lr=1e30")
-    assert "not finite in 10 steps in a row" in message
-    assert kept()[0] == "step-000002"
+@pytest.mark.parametrize("write", [sft_recipe, grpo_recipe])
+@pytest.mark.parametrize(("steps", "every"), [(3, 50), (8, 1), (8, 50), (30, 0)])
+def test_a_run_that_diverges_fails_and_keeps_its_model_and_checkpoint(cli, write, steps, every):
+    cli.ok("train", write(train={"save_every": every, "save_total_limit": 1}))
+    before = outcome("run"), contents("run/checkpoints")
+    message = cli.refused("train", "recipe.yaml", f"train.steps={steps}", "optimizer.lr=1e10")
+    assert "has diverged" in message
+    assert "optimizer.lr" in message
+    assert "already at step 2" in cli.ok("train", "recipe.yaml").err
+    assert (outcome("run"), contents("run/checkpoints")) == before
 
 
-def test_a_change_that_comes_too_late_is_named(cli):
-    cli.ok("train", sft_recipe())
-    assert "no effect" not in cli.ok("train", "recipe.yaml").err
-    assert (
-        "change of optimizer.lr has no effect"
-        in cli.ok("train", "recipe.yaml", "optimizer.lr=1").err
+@pytest.mark.parametrize("name", ["optimizer.safetensors", "run_state.json", "checksums.json", "."])
+def test_a_checkpoint_that_cannot_be_read_just_now_stops_the_run_and_stays(cli, monkeypatch, name):
+    def failing(real):
+        def read(path, *arguments, **options):
+            if path.absolute() == unreadable:
+                raise OSError(errno.EIO, "Input/output error")
+            return real(path, *arguments, **options)
+
+        return read
+
+    cli.ok("train", sft_recipe(**LONGER))
+    before, folder = contents("run"), Path("run/checkpoints").absolute()
+    unreadable = folder if name == "." else folder / "step-000006" / name
+    with monkeypatch.context() as patch:
+        for method in ("open", "iterdir"):
+            patch.setattr(Path, method, failing(getattr(Path, method)))
+        assert "Input/output error" in cli.refused("train", "recipe.yaml", "train.steps=9")
+    assert contents("run") == before
+
+
+def test_a_change_to_any_one_tensor_of_the_first_model_is_noticed(cli):
+    config = LLAMA | {"vocab_size": 300_000, "tie_word_embeddings": True}
+    cli.ok("train", sft_recipe(model={"path": model_folder("base", config)}, train={"steps": 1}))
+    tensors = load_file("base/model.safetensors")
+    save_file(tensors, "base/model.safetensors", {"format": "pt", "saved": "again"})
+    cli.ok("train", "recipe.yaml", "train.steps=2")
+    tensors["model.embed_tokens.weight"][1000, 3] += 1
+    save_file(tensors, "base/model.safetensors")
+    assert "different model" in cli.refused("train", "recipe.yaml", "train.steps=3")
+
+
+def test_a_template_is_told_the_day_on_which_the_run_began(cli):
+    Path("t.jinja").write_text(
+        "{{ strftime_now('%M%S%f') }}{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
     )
+    cli.ok("train", grpo_recipe([{"prompt": chat("a")}], data={"chat_template": "t.jinja"}))
+    cli.ok("train", "recipe.yaml", "train.steps=3")
+    assert len({tuple(line["prompt_ids"]) for line in read_jsonl("run/samples.jsonl")}) == 1
 
 
 def test_a_checkpoint_stays_while_a_worker_loads_it(cli):

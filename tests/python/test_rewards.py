@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 import pytest
-from samples import chat, grpo_recipe, outcome, read_jsonl, write_jsonl
+from samples import LLAMA, chat, grpo_recipe, model_folder, outcome, read_jsonl, write_jsonl
+from treadle import Completion, Group, InputError, Prompts, Rewards, Source
 from treadle.rewards.built_in import BUILT_IN
 from treadle.run.contents import kept_checkpoints
 
@@ -80,6 +81,7 @@ def test_none_is_left_out_of_the_baseline_and_counted(cli):
         ("return [1] * 7", "returned 7 values; expected a list of 8"),
         ("return 1.0", "returned 1.0; expected a list"),
         ("raise SystemExit(0)", "raised SystemExit"),
+        ("__import__('os').abort()", "ended its process by Aborted"),
         ("return [1 / (i - 5) for i in range(len(completions))]", "line 3) on sample 6 of 8"),
         ("kwargs['log_extra']('x', [1]); return [1] * 8", "log_extra got 1 values of x"),
     ],
@@ -96,6 +98,11 @@ def test_a_bad_result_names_the_function_and_the_sample(cli, body, message):
     [
         ("def", "any(False for _ in iter(int, 1))"),
         ("def", "time.sleep(600)"),
+        ("def", "__import__('collections').deque(__import__('itertools').count(), 0)"),
+        (
+            "def",
+            "__import__('concurrent.futures').futures.ThreadPoolExecutor().submit(time.sleep, 600).result()",
+        ),
         ("def", "re.match('(a+)+$', 'a' * 99 + 'b')"),
         ("async def", "await asyncio.sleep(600)"),
     ],
@@ -140,8 +147,95 @@ def test_a_function_that_cannot_be_called_is_refused_before_the_run_starts(cli, 
             ["3 then $1,200.00.", "3-1200"],
             ["1200 or 3", "-1200", ""],
         ),
-        ("think_format", None, ["<think>a\nb</think> c"], ["<think>a</think>", "a</think>b"]),
-        ("valid_json", None, ['{"a": 1}', "[]"], ["{a: 1}", "1"]),
+        (
+            "exact_match",
+            "4",
+            ["<think>5?</think>\n4", "\uff14", "\u0664"],
+            ["<think>4", "<think>4</think>"],
+        ),
+        ("exact_match", True, ["true", "True"], ["1"]),
+        ("contains_answer", "北京", ["答案是北京。"], ["上海", "<think>北京</think>上海"]),
+        ("contains_answer", "三", ["是三个"], ["十三个"]),
+        ("contains_answer", "서울", ["수도는 서울입니다"], ["부산"]),
+        ("contains_answer", "กรุงเทพ", ["คือกรุงเทพครับ"], ["เชียงใหม่"]),
+        ("contains_answer", "भारत", ["यह भारत है"], ["भारतीय"]),
+        ("contains_answer", "Straße", ["STRASSE"], ["Straßen"]),
+        ("contains_answer", "istanbul", ["İstanbul'da"], ["Ankara"]),
+        ("contains_answer", "New York", ["new\nyork."], ["New Yorker"]),
+        ("contains_answer", "C", ["In C."], ["C++", "C#"]),
+        (
+            "contains_answer",
+            500,
+            ["是500个", "$500.00", "**500**"],
+            ["1,500", "500.5", "-500", "1/500", "A500"],
+        ),
+        ("contains_answer", "007", ["Agent 007."], ["7"]),
+        (
+            "last_number",
+            "5",
+            [
+                "\u0665",
+                "答案是\uff15。",
+                "5 m^2",
+                "5 cm²",
+                "10/2",
+                "**5**",
+                "$5^\\circ$",
+                "- 5",
+                "x = 5.",
+            ],
+            [
+                "\u22125",
+                "-$5",
+                "是-5",
+                "3,5",
+                "0.5",
+                "1/5",
+                "\\frac{1}{5}",
+                "\\sqrt{5}",
+                "√5",
+                "2^5",
+                "2⁵",
+                "5\\pi",
+                "1e5",
+                "3:05",
+                "1.2.5",
+                "5½",
+            ],
+        ),
+        (
+            "last_number",
+            "-0.5",
+            ["\u2212\u00bd", "-\\dfrac12", "-1/2", "-5e-1", "\\frac{-1}{2}", "-0,5"],
+            ["0.5", "1/0"],
+        ),
+        ("last_number", "\\frac{3}{2}", ["1.5", "1 1/2", "1\\frac{1}{2}"], ["2", "3"]),
+        (
+            "last_number",
+            1_200_000,
+            [
+                "1{,}200{,}000",
+                "1 200 000",
+                "12,00,000",
+                "1.2 million",
+                "120万",
+                "1.2 \\times 10^{6}",
+                "1.200.000",
+            ],
+            ["9" * 9999, "10^{99999999}"],
+        ),
+        (
+            "think_format",
+            None,
+            ["<think>a\nb</think> c"],
+            ["<think>a</think>", "a</think>b", "<think>\n</think>b"],
+        ),
+        (
+            "valid_json",
+            None,
+            ['{"a": 1}', "[]", "<think>a</think>[]", '["</think>"]'],
+            ["{a: 1}", "1", "[NaN]"],
+        ),
     ],
 )
 def test_built_in_rewards(name, answer, right, wrong):
@@ -154,6 +248,20 @@ def test_built_in_rewards(name, answer, right, wrong):
 def test_an_ambiguous_number_is_not_guessed(capsys):
     assert BUILT_IN["last_number"](["5"] * 3, ["1.234,5", "1.234,5", 5]) == [None, None, 1]
     assert capsys.readouterr().err.count("'1.234,5': not one number") == 1
+
+
+@pytest.mark.parametrize(
+    "answer", ["\\sqrt{2}", "2x", "x + 2", "2\\pi", "\\log 2", "2:30", "2 or 3"]
+)
+def test_an_answer_that_is_not_one_number_is_skipped(answer):
+    assert BUILT_IN["last_number"](["2"], [answer]) == [None]
+
+
+@pytest.mark.parametrize(
+    "answer", ["$2", "2 apples", "x = 2", "\\boxed{2}", "2%", "2\\text{ cm}", "2个"]
+)
+def test_an_answer_may_have_a_unit(answer):
+    assert BUILT_IN["last_number"](["2"], [answer]) == [1]
 
 
 @pytest.mark.parametrize("name", ["exact_match", "contains_answer", "last_number"])
@@ -223,3 +331,89 @@ def test_a_fault_of_any_kind_ends_the_run_saved(cli, fault, named):
     message = cli.refused("train", recipe, "train.steps=4")
     assert named in message
     assert list(kept_checkpoints(Path("run"))) == [len(logs()[0])]
+
+
+SWALLOWING = """
+import time
+def slow(completions, **_):
+    def one():
+        try:
+            time.sleep(0.1)
+            return 1
+        except:
+            return 0
+    return [one() for _ in completions]
+"""
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_result_from_after_the_deadline_is_not_used_and_no_sample_is_blamed(cli, named):
+    Path("rewards.py").write_text(SWALLOWING)
+    exec(SWALLOWING, own := {})
+    source = Source(config=LLAMA)
+    (prompt,) = Prompts(write_jsonl("rows.jsonl", [{"prompt": "a"}]), source)
+    rewards = Rewards("rewards.py:slow" if named else own["slow"], source, timeout=0.5)
+    with pytest.raises(InputError, match="timed out after 0.5 s.*slow overall") as error:
+        rewards.score([prompt], [Group(prompt.ids, [Completion([1])] * 8)])
+    assert "sample" not in str(error.value)
+
+
+STATEFUL = """
+class Counter:
+    calls = 0
+    def __call__(self, completions):
+        self.calls += 1
+        return [self.calls] * len(completions)
+
+def make(counter):
+    return lambda completions: [10 * counter.calls] * len(completions)
+
+counter = Counter()
+closure = make(counter)
+"""
+
+
+def test_closures_and_objects_keep_their_state_between_calls(cli):
+    cli.ok(
+        "train",
+        grpo_recipe(
+            rewards=STATEFUL, grpo={"reward": ["rewards.py:counter", "rewards.py:closure"]}
+        ),
+    )
+    assert [line["reward"] for line in logs()[0]] == [11, 22]
+    exec(STATEFUL, own := {})
+    source = Source(config=LLAMA)
+    prompt, own["counter"].calls = Prompts("train.jsonl", source)[0], 4
+    rewards = Rewards([own["counter"], own["closure"]], source)
+    assert rewards.score([prompt], [Group(prompt.ids, [Completion([1])])]).values == [[5], [50]]
+    assert own["counter"].calls == 5
+
+
+@pytest.mark.parametrize("steps", [2, 500])
+def test_a_reward_that_is_always_none_fails_the_run(cli, steps):
+    recipe = recipe_with("return [None] * len(completions)")
+    message = cli.refused("train", recipe, f"train.steps={steps}", "train.save_every=1")
+    assert "gave None for every completion" in message
+    assert len(logs()[0]) == min(steps, 20)
+    assert not [*Path("run").glob("model"), *Path("run").glob("checkpoints/*")]
+
+
+@pytest.mark.parametrize("opened", ["", "<think>", "<think>\n"])
+def test_rewards_see_tags_that_are_special_tokens_or_that_the_prompt_opened(cli, opened):
+    folder = Path(model_folder("base", LLAMA | {"vocab_size": 263}))
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config["additional_special_tokens"] = ["<think>", "</think>"]
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<|assistant|>", f"<|assistant|>{opened}"))
+    source, seen = Source(folder), []
+    data = Prompts(
+        write_jsonl("rows.jsonl", [{"prompt": chat("Use <think>"), "answer": 4}]), source
+    )
+    ids = source.tokenizer.split(f"{'' if opened else '<think>'}3?</think>4<|end|>")[0]
+    functions = ["think_format", "exact_match", lambda completions: seen.extend(completions) or [0]]
+    scores = Rewards(functions, source, columns=data.columns).score(
+        data[:], [Group(data[0].ids, [Completion(ids)])]
+    )
+    assert scores.values[:2] == [[1], [1]]
+    assert seen == [[{"role": "assistant", "content": f"{opened or '<think>'}3?</think>4"}]]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from contextlib import contextmanager
@@ -12,7 +13,6 @@ import traces
 import treadle
 from processes import (
     PATIENCE,
-    children,
     descendants,
     free_port,
     is_running,
@@ -41,7 +41,7 @@ MODEL = {"config": LLAMA | {"vocab_size": 41, "num_key_value_heads": 2}}
 SECTIONS = {"model": MODEL, "train": {"steps": 6, "save_every": 0}}
 TRAIN = ("-m", "treadle", "train", "recipe.yaml")
 APART = "grpo.placement=rollout_apart"
-BOTH = pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1]
 
 
 def assert_stopped_after(step, log):
@@ -70,7 +70,7 @@ def signalled_at_update(monkeypatch, version, number):
         yield
 
 
-@BOTH
+@pytest.mark.parametrize("number", SIGNALS)
 @pytest.mark.parametrize("task", ["sft", "grpo"])
 def test_a_step_that_has_begun_to_update_is_finished_and_saved(cli, monkeypatch, task, number):
     if task == "sft":
@@ -326,12 +326,31 @@ def evens(completions, trainer_state):
 """
 
 
-def test_a_rewards_forked_process_takes_its_own_signals_and_holds_no_lock(cli):
+def test_a_rewards_processes_take_their_own_signals_hold_no_lock_and_end_with_the_run(cli):
     grpo_recipe(rewards=FORKING, **SECTIONS)
     with waiting_run(*TRAIN) as process:
-        (helper,) = children(process.pid)
-        wait_until(lambda: not any(".lock" in name for name in open_files(helper)))
+        helpers = descendants(process.pid)
+        assert len(helpers) == 2
+        assert not any(".lock" in name for helper in helpers for name in open_files(helper))
         process.kill()
-        process.wait()
-        cli.ok("train", grpo_recipe(**SECTIONS))
-        assert is_running(helper)
+        wait_until(lambda: not any(map(is_running, helpers)))
+    cli.ok("train", grpo_recipe(**SECTIONS))
+
+
+def test_the_run_is_saved_when_its_terminal_closes(cli):
+    grpo_recipe(rewards=WAITING, **SECTIONS)
+    terminal, own_end = os.openpty()
+    command = ["setsid", "--ctty", sys.executable, *TRAIN]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), own_end)
+    with subprocess.Popen(command, env=os.environ | {"TERM": "xterm"}, **streams) as process:
+        try:
+            os.close(own_end)
+            while not Path("waiting").exists():
+                os.read(terminal, 4096)
+            os.close(terminal)
+            time.sleep(0.5)
+            Path("go").touch()
+            assert process.wait(PATIENCE) == 128 + signal.SIGHUP
+        finally:
+            process.kill()
+    assert list(kept_checkpoints(Path("run"))) == [len(read_jsonl("run/metrics.jsonl"))]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from samples import DISTILGPT2, LLAMA, SMOLLM2, chat, require_hub_model
+from samples import DISTILGPT2, LLAMA, SMOLLM2, chat, model_folder, require_hub_model
 from transformers import AutoTokenizer
 from treadle import InputError, Source
 from treadle.model.template import Chat
@@ -26,10 +26,10 @@ def byte_folder(**config):
     return "m"
 
 
-def assert_same_tokens(path):
+def assert_same_tokens(path, *texts):
     ours, theirs = Source(path, init="random").tokenizer, AutoTokenizer.from_pretrained(path)
     assert ours.eos == theirs.eos_token_id
-    for text in TEXTS:
+    for text in (*TEXTS, *texts):
         ids = theirs(text, add_special_tokens=False).input_ids
         assert ours.split(text)[0] == ids
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
@@ -50,8 +50,9 @@ def test_a_vocabulary_and_merges_stand_in_for_tokenizer_json():
     assert_same_tokens("m")
 
 
-def test_a_sentencepiece_style_tokenizer_gives_the_ids_of_transformers():
-    byte_folder(tokenizer_class="LlamaTokenizer", eos_token="</s>", pad_token=None)
+@pytest.mark.parametrize("kind", ["LlamaTokenizer", "CodeLlamaTokenizer"])
+def test_a_sentencepiece_style_tokenizer_gives_the_ids_of_transformers(kind):
+    byte_folder(tokenizer_class=kind, eos_token="</s>", pad_token=None)
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), "▁", "a", "b", "▁b"]
     vocab = {piece: i for i, piece in enumerate(pieces)}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "b")], byte_fallback=True))
@@ -72,7 +73,7 @@ def test_a_sentencepiece_style_tokenizer_gives_the_ids_of_transformers():
     )
     backend.enable_truncation(4)
     backend.save("m/tokenizer.json")
-    assert_same_tokens("m")
+    assert_same_tokens("m", "a▁<EOT> b")
 
 
 def test_tokens_that_only_the_config_declares_are_added():
@@ -130,3 +131,48 @@ def test_a_failing_template_is_the_users_mistake(template, message):
     source = Source(byte_folder(chat_template=template), init="random")
     with pytest.raises(InputError, match=message):
         source.template.render(Chat(chat("a")))
+
+
+def test_the_config_names_more_tokens_and_says_how_they_match():
+    token = {
+        "content": "<|user|>",
+        "rstrip": True,
+        "lstrip": False,
+        "normalized": False,
+        "special": True,
+    }
+    extra = {"image_token": "<img>"}
+    path = byte_folder(added_tokens_decoder={"258": token}, extra_special_tokens=extra)
+    assert_same_tokens(path, "a<img> <|user|>  b")
+    assert Source(path, init="random").tokenizer.special_tokens["image_token"] == "<img>"
+
+
+def test_special_tokens_may_be_split_like_other_text():
+    assert_same_tokens(byte_folder(split_special_tokens=True), "a<|user|>b")
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_added_tokens_and_a_bos_count_beside_a_vocabulary(kind):
+    byte_folder(
+        tokenizer_class=kind,
+        add_bos_token=True,
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token=None,
+        pad_token=None,
+    )
+    vocabulary = json.loads(Path("m/tokenizer.json").read_text())["model"]["vocab"]
+    Path("m/tokenizer.json").unlink()
+    Path("m/vocab.json").write_text(json.dumps(vocabulary | {"12": 256}))
+    Path("m/merges.txt").write_text("#version: 0.2\n1 2\n")
+    Path("m/added_tokens.json").write_text('{"<new>": 258, "</s>": 257, "<s>": 259}')
+    assert_same_tokens("m", "a<new>b</s>")
+
+
+def test_an_adapters_own_tokenizer_is_taken_whole():
+    base = Source(model_folder("base", LLAMA), lora={})
+    base.export_adapter(base.load(), "adapter")
+    Path("adapter/chat_template.jinja").unlink()
+    Path("adapter/tokenizer_config.json").write_text('{"chat_template": "own"}')
+    theirs = AutoTokenizer.from_pretrained("adapter").apply_chat_template(chat("a"), tokenize=False)
+    assert Source("adapter").template.render(Chat(chat("a"))) == theirs == "own"

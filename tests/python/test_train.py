@@ -103,11 +103,12 @@ def test_a_step_without_targets_is_reported_and_changes_no_weight(cli):
     assert contents("first") == contents("run/model")
 
 
-def test_a_step_that_is_not_finite_is_reported_in_valid_json(cli):
+def test_steps_that_are_not_finite_are_logged_as_valid_json_and_fail_the_run(cli):
     weights = load_file(f"{model_folder('base')}/model.safetensors")
     weights["model.norm.weight"][0] = math.nan
     save_file(weights, "base/model.safetensors")
-    assert "not finite" in cli.ok("train", sft_recipe(model={"path": "base"})).err
+    assert "not finite" in cli.refused("train", sft_recipe(model={"path": "base"}))
+    assert not Path("run/model").exists()
     assert (column("skipped"), column("loss")) == (["non_finite"] * 2, [None] * 2)
 
 
@@ -118,6 +119,37 @@ def test_config_overrides_reach_the_model_and_its_export(cli):
     cli.ok("train", sft_recipe(model={"path": "base", "config": changes}))
     rope = transformers.AutoConfig.from_pretrained("run/model").rope_parameters
     assert (rope["rope_theta"], rope["rope_type"]) == (50.0, "yarn")
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize("older", [False, True])
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"factor": 2}, LLAMA3 | {"factor": 2}),
+        ({"rope_type": "llama3", "factor": 2}, LLAMA3 | {"factor": 2}),
+        ({"rope_type": "linear", "factor": 2}, {"rope_type": "linear", "factor": 2}),
+    ],
+)
+def test_an_override_within_a_mapping_keeps_its_other_keys(cli, older, change, expected):
+    theta = {"rope_theta": 500.0}
+    rope = theta | {"rope_scaling": LLAMA3} if older else {"rope_parameters": LLAMA3 | theta}
+    base = model_folder("base", LLAMA | {"vocab_size": 40} | rope)
+    cli.ok("train", sft_recipe(model={"path": base, "config": {"rope_parameters": change}}))
+    assert transformers.AutoConfig.from_pretrained("run/model").rope_parameters == expected | theta
+
+
+def test_rows_that_are_held_out_are_not_trained_on(cli):
+    Path("data").mkdir()
+    rows = [{"input_ids": [1] * length} for length in (2, 4, 8, 16, 32)]
+    write_jsonl("data/train.jsonl", rows[:4])
+    write_jsonl("data/test.jsonl", rows[3:])
+    recipe = sft_recipe(data={"path": "data/*.jsonl", "eval_path": "data/test.jsonl"})
+    assert "1 of 4 rows were left out" in cli.ok("train", recipe, "train.epochs=1").err
+    assert column("num_tokens")[-1] == 2 + 4 + 8
 
 
 def test_random_weights_need_only_a_config(cli):
@@ -140,6 +172,8 @@ def test_random_weights_need_only_a_config(cli):
         ("model.config.rms_norm_esp=0.1", "did you mean rms_norm_eps?"),
         ("model.config.vocab_size=20", "outside the model's vocabulary of 20"),
         (f"model.config={GPT2 | {'n_positions': 4}}", "limit of 4 positions"),
+        ("train.batch_size=2000000000", "past the limit of 1,048,576"),
+        ("data.pack_length=2000000000", "past the limit of 268,435,456 tokens"),
         ("output=train.jsonl", "output"),
         ("output=train.jsonl/run", "cannot write output"),
         ("output=.", "not a run's folder"),
@@ -152,7 +186,9 @@ def test_a_mistake_is_named_and_nothing_is_written(cli, override, message):
     assert contents(".") == before
 
 
-def test_a_second_writer_is_refused(cli):
+def test_a_second_writer_is_refused_even_if_the_lock_file_is_deleted(cli):
     with locked(Path("run")):
+        assert "in use by another run" in cli.refused("train", sft_recipe())
+        Path("run/treadle.lock").unlink()
         assert "in use by another run" in cli.refused("train", sft_recipe())
     cli.ok("train", "recipe.yaml")

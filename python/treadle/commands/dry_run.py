@@ -5,20 +5,25 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from treadle.data.columns import COLUMNS, IGNORE
-from treadle.data.rows import Rows
+from treadle.data.columns import IGNORE, STARTS, SYSTEMS, fold
 from treadle.data.sets import Dataset, Examples, Prompt, Prompts
+from treadle.data.splits import open_splits
 from treadle.errors import naming, printable
 from treadle.model.source import Source
+from treadle.pins import Pins
 from treadle.progress import note
 from treadle.recipe import Recipe
-from treadle.rewards.calls import Rewards, TrainerState
+from treadle.rewards.calls import Rewards
+from treadle.rewards.runners import TrainerState
 from treadle.roles.launch import check_layouts
+from treadle.run.checkpoints import stored_pins
 from treadle.run.folder import check_output
+from treadle.run.history import History
 
 _ROWS_SHOWN = 3
 _RUNS_SHOWN = 40
@@ -27,16 +32,20 @@ _WRONG_ANSWER = "I do not know."
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
 
 
-def dry_run(recipe: Recipe, *, all_rows: bool) -> None:
-    check_output(Path(recipe.output))
-    with naming("data.path"):
-        rows = {"data.path": Rows(recipe.data.path, "train", recipe.data.columns)}
-    if recipe.data.eval_path:
-        with naming("data.eval_path"):
-            rows["data.eval_path"] = Rows(recipe.data.eval_path, "test", recipe.data.columns)
+def dry_run(recipe: Recipe, *, all_rows: bool, afresh: bool) -> None:
+    check_output(output := Path(recipe.output))
+    history = History(recipe, afresh=afresh)
+    recipe, pins = history.resumed(recipe), stored_pins(output) if history.resumes else Pins()
+    rows = dict(
+        zip(
+            ("data.path", "data.eval_path"),
+            filter(None, open_splits(recipe.data, pins)),
+            strict=False,
+        )
+    )
     # A source of random weights fetches the config and the tokenizer alone.
     outline = recipe.model.model_copy(update={"init": "random"})
-    source = Source.from_settings(recipe.model_copy(update={"model": outline}))
+    source = Source.from_settings(recipe.model_copy(update={"model": outline}), pins)
     _check_model(recipe, source)
     kind = Prompts if recipe.task == "grpo" else Examples
     sets: dict[str, Any] = {
@@ -46,13 +55,16 @@ def dry_run(recipe: Recipe, *, all_rows: bool) -> None:
     shown = _rows_to_show(data)
     _print(f"{recipe.task} on {source.name}")
     for index in shown:
-        _show_row(data, index, source)
+        for item in data.at(index)[:_ROWS_SHOWN]:
+            _show_row(item, data.rows.where(index), source)
     for key, described in sets.items():
         _print("", *_statistics(key, described, recipe))
     _print("", _extent(recipe, data))
     if recipe.task == "grpo":
         rewards = Rewards.for_run(recipe, source, data, sets.get("data.eval_path"))
-        _print("", *_try_rewards(rewards, [data.at(index) for index in shown], recipe, source))
+        prompts = [prompt for index in shown for prompt in data.at(index)]
+        with closing(rewards):
+            _print("", *_try_rewards(rewards, prompts, recipe, source))
 
 
 def _check_model(recipe: Recipe, source: Source) -> None:
@@ -88,17 +100,17 @@ def _rows_to_show(data: Dataset[Any]) -> list[int]:
     return sorted(shown)
 
 
-def _show_row(data: Dataset[Any], index: int, source: Source) -> None:
-    item = data.at(index)
+def _show_row(item: Any, where: str, source: Source) -> None:
     ids, is_prompt = item.ids, isinstance(item, Prompt)
     # Nothing predicts the first token.
     learned = [False] * len(ids) if is_prompt else [False, *(x != IGNORE for x in item.labels[1:])]
     targets = "" if is_prompt else f", {sum(learned):,} of them learned"
-    _print("", f"{_short(data.rows[index].where)}: {len(ids):,} tokens{targets}")
+    _print("", f"{_short(where)}: {len(ids):,} tokens{targets}")
     start = 0
     for is_target, run in itertools.islice(itertools.groupby(learned), _RUNS_SHOWN):
         end = start + len(list(run))
-        for line in _lines(_spell(ids, start, end, source)):
+        spelt = [*ids[:start], *item.labels[start:end]] if is_target else ids
+        for line in _lines(_spell(spelt, start, end, source)):
             _print(f"  {'learn' if is_target else '':5} | {line}", green=is_target)
         start = end
     if start < len(ids):
@@ -138,8 +150,9 @@ def _statistics(key: str, data: Dataset[Any], recipe: Recipe) -> Iterator[str]:
     )
     if recipe.task == "sft":
         yield f"  learned: {data.targets:,} of {sum(lengths):,} tokens"
-    if others := [name for name in data.columns if name not in (*COLUMNS, *recipe.data.columns)]:
-        yield f"  columns of your own: {', '.join(others[:40])}"
+    if others := [name for name in data.columns if not data.rows.is_read(name)]:
+        use = "columns for rewards" if recipe.task == "grpo" else "columns that are not read"
+        yield f"  {use}: {', '.join(others[:40])}"
     yield from (f"  {remark}" for remark in data.remarks)
 
 
@@ -174,7 +187,7 @@ def _try_rewards(
                 f"{name} {'None' if value is None else f'{value:g}'}"
                 for name, value in zip(rewards.names, given, strict=True)
             )
-            text = source.decode(ids) if source.has_tokenizer else ids
+            text = prompt.opened + source.completion_text(ids) if source.has_tokenizer else ids
             yield f"    {str(text)[:80]!r}: {', '.join(scores)}"
 
 
@@ -182,14 +195,16 @@ def _made_up(prompt: Prompt, source: Source) -> tuple[list[int], list[int]]:
     if not source.has_tokenizer:
         return prompt.ids[:8], prompt.ids[-1:]
     row = prompt.row.columns
-    others = [value for name, value in row.items() if name not in COLUMNS]
+    others = [value for name, value in row.items() if fold(name) not in (*STARTS, *SYSTEMS)]
     named = [value for name, value in row.items() if name.strip().lower() in ("answer", "solution")]
     completion = row.get("completion")
     if isinstance(completion, list) and completion and isinstance(completion[-1], dict):
         completion = completion[-1].get("content")
     answers = (a for a in (completion, *named, *others[::-1]) if isinstance(a, str | int | float))
+    answer, closer = str(next(answers, "42")), f"{prompt.opened[:1]}/{prompt.opened[1:].strip()}"
+    if prompt.opened and closer not in answer:
+        answer = f"...{closer}{answer}"
     right, wrong = (
-        source.tokenizer.split(text)[0] + source.stop_tokens[:1]
-        for text in (str(next(answers, "42")), _WRONG_ANSWER)
+        source.tokenizer.split(text)[0] + source.stop_tokens[:1] for text in (answer, _WRONG_ANSWER)
     )
     return right, wrong

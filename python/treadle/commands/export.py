@@ -3,9 +3,10 @@ from pathlib import Path
 from typing import get_args
 
 from treadle.errors import InputError
+from treadle.files import writing_folder
 from treadle.model.source import require_vacant
 from treadle.recipe import StoredDType
-from treadle.run import checkpoints
+from treadle.run import checkpoints, exports
 from treadle.run.contents import belongs_to_run, kept_checkpoints
 
 
@@ -37,7 +38,10 @@ def run(args: argparse.Namespace) -> None:
     else:
         checkpoint, state = kept[args.step], checkpoints.read_checkpoint(kept[args.step])
     if args.adapter:
-        checkpoints.export_adapter(checkpoint, out)
-    else:
-        checkpoints.export_checkpoint(checkpoint, out, args.dtype or state.export_dtype)
+        exports.require_adapter(checkpoint)
+    with writing_folder(out) as partial:
+        if args.adapter:
+            exports.write_adapter(checkpoint, partial)
+        else:
+            exports.write_model(checkpoint, partial, args.dtype or state.export_dtype)
     print(out)

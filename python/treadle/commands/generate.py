@@ -42,7 +42,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _generate(args: argparse.Namespace, job: inference.Job) -> None:
-    settings, source, rows, max_length = job.settings, job.source, job.rows, job.max_length
+    settings, source, rows, max_length = (
+        job.settings,
+        job.source,
+        job.rows,
+        job.settings.data.max_length,
+    )
     with writing_file(args.out) as out:
         from treadle.run.sampling import sample_in_order
 
@@ -60,9 +65,9 @@ def _generate(args: argparse.Namespace, job: inference.Job) -> None:
                 for group in groups:
                     for completion in group.completions:
                         sample = {
-                            "row": group.index,
+                            "row": data.kept[group.index],
                             "prompt_ids": group.prompt,
-                            "completion": source.decode(completion.ids),
+                            "completion": source.completion_text(completion.ids),
                             "completion_ids": completion.ids,
                             "logprobs": completion.logprobs,
                             "finish_reason": completion.finish_reason,

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.rows import Rows
+from treadle.data.splits import open_rows
 from treadle.errors import InputError
 from treadle.model.source import Source
 from treadle.parallel.launch import run_on_team
 from treadle.parallel.team import Team
+from treadle.pins import Pins
 from treadle.recipe import Settings
 from treadle.recipe_file import assign, check_key, parse_overrides, validate
 from treadle.run.contents import belongs_to_run
@@ -18,6 +20,7 @@ from treadle.run.contents import belongs_to_run
 _SHARED_KEYS = (
     *("model.config", "model.dtype", "model.init", "model.adapter"),
     *("data.columns", "data.max_length", "data.chat_template", "data.chat_template_kwargs"),
+    "data.skip_bad_rows",
     *("train.micro_batch_tokens", "train.device", "parallel."),
 )
 
@@ -36,8 +39,6 @@ class Job:
     settings: Settings
     source: Source
     rows: Rows
-    max_length: int | None
-    """data.max_length, which here has no default: every row gets its line."""
     team: Team
 
 
@@ -54,19 +55,19 @@ def run(
             raise InputError(f"{key} does not apply to this command; these do: {listed}")
         assign(tree, key, value, Path())
     settings = validate(Settings, tree)
-    max_length = settings.data.max_length if "data.max_length" in overrides else None
 
     def lead(team: Team) -> None:
         source, rows = _open_inputs(args, settings)
         _ = source.info  # A fault in the config is not the layout's.
         team.check(source.weights())
-        work(args, Job(settings, source, rows, max_length, team))
+        work(args, Job(settings, source, rows, team))
 
     run_on_team(settings.parallel, lead)
 
 
 def _open_inputs(args: argparse.Namespace, settings: Settings) -> tuple[Source, Rows]:
-    rows, source = Rows(args.data, columns=settings.data.columns), Source.from_settings(settings)
+    rows = open_rows(settings.data, args.data, "train", Pins())
+    source = Source.from_settings(settings)
     args.out = out = args.out.expanduser()
     if out.is_file():
         inputs = [*rows.files, Path(settings.data.chat_template or "")]

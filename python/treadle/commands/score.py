@@ -17,7 +17,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _score(args: argparse.Namespace, job: inference.Job) -> None:
-    settings, source, rows, max_length = job.settings, job.source, job.rows, job.max_length
+    settings, source, rows, max_length = (
+        job.settings,
+        job.source,
+        job.rows,
+        job.settings.data.max_length,
+    )
     with writing_file(args.out) as out:
         only = settings.data.assistant_only_loss
         data = Examples(

@@ -18,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all-rows", action="store_true", help="with --dry-run: tokenise all of large data"
     )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="remove the run in the output, and start afresh"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -26,8 +29,8 @@ def run(args: argparse.Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
     if args.dry_run:
         if is_leader():
-            dry_run(recipe, all_rows=args.all_rows)
+            dry_run(recipe, all_rows=args.all_rows, afresh=args.overwrite)
         return
-    model = train(recipe)
+    model = train(recipe, overwrite=args.overwrite)
     if is_leader():
         print(model)

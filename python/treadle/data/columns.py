@@ -1,213 +1,218 @@
-"""A row's columns under treadle's names, from other spellings, data.columns, ShareGPT or Alpaca."""
+"""A row's columns under treadle's names: other spellings, and what data.columns makes of them."""
 
-import ast
+import json
 import re
-import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
-from treadle.data.records import as_bytes, parse, serialize
-from treadle.errors import InputError, brief, suggest
+from treadle.data.cells import unpacked
+from treadle.errors import InputError, nearest, suggest
 
 Columns = dict[str, Any]
+Mapped = Mapping[str, str | Mapping[str, str] | None]
+"""data.columns."""
 IGNORE = -100  # The label of a token that is no target.
-_FORMS = ("input_ids", "messages", "prompt", "text")  # A row's own, which need no conversion.
-IDS = ("input_ids", "labels", "attention_mask")
-_STRUCTURED = ("messages", "tools", *IDS, "chat_template_kwargs")
-COLUMNS = ("text", "prompt", "completion", *_STRUCTURED)
-_STARTS = (*_FORMS, "conversations", "user", "instruction")
-_QUESTIONS = ("prompt", "user", "instruction")
-_ANSWERS = ("completion", "assistant", "output")
-_PARTS = ("conversations", "system", "user", "assistant", "instruction", "input", "output")
-READ = (*COLUMNS, *_PARTS, "history")  # Any other column is for reward functions alone.
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
-_MAX_LITERAL = 1 << 20  # Python's parser takes hundreds of bytes for each that it reads.
+
+# The columns that say what a row means. Any other is for reward functions alone.
+CHATS = ("messages", "conversations", "conversation")
+QUESTIONS = ("user", "instruction", "query")
+ANSWERS = ("completion", "assistant", "output", "response", "chosen")
+PASSAGES = ("input", "context", "passage")
+SYSTEMS = ("system", "system_prompt", "system_message")
+MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+MARKS = ("label", "kto_tag")
+WEIGHTS = ("weight", "loss_weight")
+MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+STARTS = ("input_ids", *CHATS, "prompt", "text", *QUESTIONS)
+_OF_TOKENS = ("labels", "attention_mask", *MASKS, "seq_lengths", "position_ids")
+_OF_CHATS = ("tools", "functions", "toolconfig", "documents", "chat_template_kwargs")
+_OF_TURNS = ("history", "reasoning_content", "enable_thinking")
+READ = dict.fromkeys((
+    *STARTS, *ANSWERS, *PASSAGES, *SYSTEMS, *MARKS, *WEIGHTS, *MEDIA,
+    *_OF_TOKENS, *_OF_CHATS, *_OF_TURNS,
+))  # fmt: skip
+
+_FIXED = (*SYSTEMS, "instruction")
+_LISTS = ("messages", "tools", "input_ids", "labels", "attention_mask", "chat_template_kwargs")
+# A doubled brace is a brace. So is one of JSON or of LaTeX, as in \boxed{x}.
+_FIELD = re.compile(r"""\{\{|\}\}|\\[a-zA-Z]+\{[^{}]*\}|\{([^{}"':\n]+)\}""")
+_SENTENCE = re.compile(r"\S+\s+\S+\s+\S|[.!:\u3002\uff01]\s*$")
 
 
+@lru_cache(4096)
 def fold(name: str) -> str:
     """The same for every way to type a column's name."""
     return "_".join(name.lower().split())
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """How to read the rows that have one list of keys."""
+def _respelt(name: str) -> str:
+    """The columns of the main forms are known to reward functions in one spelling."""
+    return fold(name) if fold(name) in ("text", "prompt", "completion", *_LISTS) else name
 
-    keys: dict[str, str]
-    """By column."""
-    structured: list[str]
-    parts: dict[str, str]
-    """The columns from which a chat can be made, by their folded names."""
+
+def header_names(mapping: Mapped) -> set[str]:
+    """The folded names by which a table's header is known."""
+    names = {*STARTS, "completion"} - {"query", "conversation"}
+    for given in mapping.values():
+        for path in (given, *_fields(given)) if isinstance(given, str) else ():
+            names |= {fold(path), fold(path.partition(".")[0])}
+    return names
+
+
+def _fields(pattern: str) -> Iterator[str]:
+    return (found[1].strip() for found in _FIELD.finditer(pattern) if found[1])
+
+
+@dataclass(frozen=True)
+class _Source:
+    """Where a mapped column's value comes from."""
+
+    get: Callable[[Columns], Any]
+    columns: list[str]
+    """The file's, folded."""
 
 
 class Naming:
-    """`mapping` is data.columns: by the name that treadle or a reward reads, the file's."""
+    """`known` are the columns of all the rows, and `mapping` is data.columns."""
 
-    def __init__(self, mapping: Mapping[str, str]) -> None:
-        self._mapping = dict(mapping)
-        self._answers = self._mapping.keys() & _ANSWERS
-        self._plan = lru_cache(1024)(self._make_plan)
-        self.headers = {*_STARTS, "completion", *map(fold, mapping.values())}
-        self.seen: dict[str, None] = {}
-        """The columns of all the rows so far, in order."""
-
-    def _make_plan(self, given: tuple[str, ...]) -> _Plan:
-        keys: dict[str, str] = {}
-        by_fold = {fold(key): key for key in given}
-        outranked = self._outranked(by_fold)
-        for key in given:
-            name = fold(key) if fold(key) in COLUMNS and fold(key) not in given else key
-            if fold(key) not in outranked:
-                keys[name] = key
-        for name, wanted in self._mapping.items():
-            keys.pop(name, None)
-            if found := (wanted if wanted in given else by_fold.get(fold(wanted))):
-                keys[name] = found
-        self.seen |= dict.fromkeys(keys)
-        parts = {fold(name): name for name in keys if fold(name) in (*_PARTS, "history")}
-        if self._answers:
-            parts = {
-                p: name for p, name in parts.items() if p in self._answers or p not in _ANSWERS
-            }
-        return _Plan(keys, [name for name in _STRUCTURED if name in keys], parts)
-
-    def _outranked(self, own: Iterable[str]) -> Collection[str]:
-        """The columns of a row that would be read in place of the mapped ones."""
-        if any(name in self._mapping for name in _STARTS):
-            return _STARTS
-        if self._answers - {"output"} and any(name in _QUESTIONS for name in own):
-            return {*_STARTS} - {*_QUESTIONS}
-        return ()
-
-    def read_from(self, given: tuple[str, ...]) -> list[tuple[str, str]]:
-        """For a row with these keys, each name of READ that it has, with its key."""
-        plan = self._plan(given)
-        own = [(name, key) for name, key in plan.keys.items() if name in COLUMNS]
-        return own + [(part, plan.keys[name]) for part, name in plan.parts.items()]
-
-    def columns(self, value: Any) -> Columns:
-        """Without those that are null, or NaN as pandas writes it."""
-        if not isinstance(value, dict):
-            raise InputError(f"a row is a JSON object, not {brief(value)}")
-        plan = self._plan(tuple(value))
-        row = {
-            name: item
-            for name, key in plan.keys.items()
-            if (item := value[key]) is not None and item == item
+    def __init__(self, known: Collection[str], mapping: Mapped) -> None:
+        self._known = {fold(name): name for name in reversed(list(known))}
+        self._sources = {
+            name: self._source(name, given) for name, given in mapping.items() if given is not None
         }
-        for name in plan.structured:
-            if type(text := row.get(name)) is str:
-                row[name] = embedded(text)
-                if row[name] is None:
-                    del row[name]
-        if isinstance(prompt := row.get("prompt"), str) and _CHAT_AS_TEXT.match(prompt):
-            _read_chats(row)
-        if plan.parts:
-            parts = {part: row[name] for part, name in plan.parts.items() if name in row}
-            if row.keys().isdisjoint(_FORMS):
-                row |= _chat_from(parts)
-            else:
-                self._add_mapped(row, parts)
-        return row
+        self.mapped = frozenset(self._sources)
+        self.ignored = frozenset(fold(name) for name in mapping.keys() - self.mapped)
+        """Those that data.columns sets to null."""
+        self._unread = self.ignored | self._used_up() | self._outranked()
+        self.names = list(dict.fromkeys([*map(_respelt, known), *self._sources]))
+        """Those that reward functions get."""
 
-    def _add_mapped(self, row: Columns, parts: Columns) -> None:
-        """To a row that has a form of its own."""
-        if "assistant" in self._mapping and "assistant" in parts:
-            row["completion"] = _said(parts, "assistant")
-        if "system" in self._mapping and "system" in parts:
-            if not any(isinstance(row.get(name), list) for name in ("messages", "prompt")):
-                raise InputError(
-                    "data.columns.system needs a chat, and this row is none; "
-                    "name its question too, as in data.columns={system: rules, user: prompt}"
-                )
-            _add_system(row, parts)
+    def _source(self, name: str, given: str | Mapping[str, str]) -> _Source:
+        if not isinstance(given, str):
+            return _Source(lambda _: given["text"], [])
+        if path := self._path(given):
+            return _Source(partial(_follow, path=path), [fold(path[0])])
+        paths = {field: self._path(field) for field in _fields(given)}
+        for field, path in paths.items():
+            if not path:
+                raise self._no_column(name, field)
+        if not paths and not (name in _FIXED and self._is_sentence(given)):
+            raise self._no_column(name, given)
+        return _Source(partial(_fill, given, paths), [fold(path[0]) for path in paths.values()])
 
-    def check_used(self, available: Iterable[str]) -> None:
-        """Refuses a mapping from a column that no row has."""
-        for name, wanted in self._mapping.items():
-            if name not in self.seen:
-                hint = suggest(wanted, available)
-                raise InputError(f"data.columns.{name}: no row has a column {wanted}{hint}")
+    def _path(self, given: str) -> list[str]:
+        """A column, and the keys or places within it."""
+        for path in ([given], given.split(".")):
+            if fold(path[0]) in self._known and all(path):
+                return path
+        return []
 
+    def _is_sentence(self, text: str) -> bool:
+        return bool(_SENTENCE.search(text)) and not nearest(text, self._known.values())
 
-def any_embedded(name: str, texts: Iterable[str]) -> bool:
-    """Whether `Naming.columns` would parse one of these texts in the column `name`."""
-    if name == "prompt":
-        return any(map(_CHAT_AS_TEXT.match, texts))
-    return name in (*_STRUCTURED, "conversations", "history")
+    def _no_column(self, name: str, wanted: str) -> InputError:
+        hint = suggest(wanted, list(self._known.values())[::-1][:40])
+        if not hint.startswith("; did"):
+            hint += ". A fixed text is written {text: ...}, and a brace in a pattern is doubled"
+        return InputError(f"data.columns.{name}: no row has a column {wanted}{hint}")
 
+    def _used_up(self) -> set[str]:
+        """A column that has got a new name is not also read under its own."""
+        return {
+            column
+            for name, source in self._sources.items()
+            for column in source.columns
+            if name in READ or column not in (*STARTS, *SYSTEMS)
+        }
 
-def embedded(text: str) -> Any:
-    """A list or object in a cell, as JSON or as pandas prints it. Other text is left as it is."""
-    try:
-        return parse(as_bytes(text)) if text.strip() else None
-    except InputError:
-        if len(text) > _MAX_LITERAL or not text.lstrip().startswith(("[", "{")):
-            return text
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return parse(serialize(ast.literal_eval(text.strip())))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return text
+    def _outranked(self) -> set[str]:
+        """A form that data.columns names is the one that is meant."""
+        mapped, outranked = self.mapped, set[str]()
+        if mapped.intersection(STARTS):
+            outranked.update(STARTS)
+        if mapped.intersection(SYSTEMS):
+            outranked.update(SYSTEMS)
+        if mapped.intersection(ANSWERS):
+            outranked.update(ANSWERS)
+            if self._known.keys() & {"prompt", *QUESTIONS}:
+                outranked.update({*STARTS} - {"prompt", *QUESTIONS})
+        if mapped.intersection(CHATS):
+            outranked.update({*ANSWERS} - {"chosen"})
+        if "text" in mapped:
+            outranked.update(READ)
+        return outranked
 
+    def columns(self, value: Columns) -> tuple[Columns, Columns]:
+        """All of a row's columns, and those of READ. Null, or NaN from pandas, counts as absent."""
+        row = {key: item for key, item in value.items() if item is not None and item == item}
+        row = {key if _respelt(key) in row else _respelt(key): item for key, item in row.items()}
+        read = {
+            name: item
+            for key, item in row.items()
+            if (name := fold(key)) in READ
+            and name not in self._unread
+            and (name == key or name not in row)
+        }
+        for name, item in [(name, source.get(row)) for name, source in self._sources.items()]:
+            row.pop(name, None)
+            if item is not None:
+                row[name] = item
+                read |= {name: item} if name in READ else {}
+        for name in _LISTS:
+            if isinstance(read.get(name), str):
+                row[name] = read[name] = unpacked(read[name], name)
+        return row, {name: item for name, item in read.items() if item is not None}
 
-def _read_chats(row: Columns) -> None:
-    for name in ("prompt", "completion"):
-        if isinstance(text := row.get(name), str) and _CHAT_AS_TEXT.match(text):
-            row[name] = embedded(text)
-            if isinstance(row[name], str):
-                raise InputError(f"{name} starts as a list of messages, but is not valid JSON")
-
-
-def _said(parts: Columns, name: str) -> str:
-    value = parts[name]
-    if type(value) not in (str, int, float):
-        raise InputError(f"{name} should be a string, not {brief(value)}")
-    return str(value)
-
-
-def _listed(value: Any) -> Any:
-    return embedded(value) if isinstance(value, str) else value
-
-
-def _chat_from(parts: Columns) -> Columns:
-    made: Columns = {}
-    if "conversations" in parts:
-        made["messages"] = _listed(parts["conversations"])
-    elif "user" in parts and "instruction" in parts:
-        raise InputError(
-            "both user and instruction could be the question; "
-            "choose one, as in data.columns={instruction: instruction}"
+    def is_read(self, column: str) -> bool:
+        """Whether it may say what a row means, and is not only for reward functions."""
+        sources = (self._sources[name].columns for name in self.mapped.intersection(READ))
+        is_own = fold(column) in READ and (
+            fold(column) not in self._unread or column in self.mapped
         )
-    elif "user" in parts or "instruction" in parts:
-        question = _said(parts, "user" if "user" in parts else "instruction")
-        if "input" in parts and "user" not in parts and (given := _said(parts, "input")).strip():
-            question += f"\n\n{given}"
-        earlier = _history(parts) if "history" in parts else []
-        made["prompt"] = [*earlier, {"role": "user", "content": question}]
-        if (answer := "assistant" if "assistant" in parts else "output") in parts:
-            made["completion"] = [{"role": "assistant", "content": _said(parts, answer)}]
-    if "system" in parts:
-        _add_system(made, parts)
-    return made
+        return is_own or any(fold(column) in columns for columns in sources)
+
+    def cell(self, names: Collection[str]) -> str | None:
+        """What the file calls the first of these columns that it has."""
+        for name in names:
+            if name in self._sources:
+                return " and ".join(map(self._known.__getitem__, self._sources[name].columns))
+            if name in self._known and name not in self._unread:
+                return self._known[name]
+        return None
 
 
-def _history(parts: Columns) -> list[Columns]:
-    pairs = _listed(parts["history"]) or []
-    if not isinstance(pairs, list) or any(not isinstance(p, list) or len(p) != 2 for p in pairs):
-        raise InputError(f"history should be a list of [question, answer], not {brief(pairs)}")
-    return [
-        {"role": role, "content": content}
-        for pair in pairs
-        for role, content in zip(("user", "assistant"), pair, strict=True)
-    ]
+def _follow(row: Columns, path: list[str]) -> Any:
+    value: Any = row
+    for key in path:
+        value = unpacked(value)
+        if isinstance(value, dict):
+            found = (item for name, item in value.items() if fold(name) == fold(key))
+            value = value[key] if key in value else next(found, None)
+        elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", key):
+            value = value[int(key)] if -len(value) <= int(key) < len(value) else None
+        else:
+            return None
+    return value
 
 
-def _add_system(row: Columns, parts: Columns) -> None:
-    for name in ("messages", "prompt"):
-        if isinstance(chat := row.get(name), list) and (system := _said(parts, "system")):
-            first = chat[0] if chat and isinstance(chat[0], dict) else {}
-            if "system" not in (first.get("role"), first.get("from")):
-                row[name] = [{"role": "system", "content": system}, *chat]
+def _fill(pattern: str, paths: Mapping[str, list[str]], row: Columns) -> str | None:
+    """An empty cell gives no text. None if all are empty."""
+    values = {field: _follow(row, path) for field, path in paths.items()}
+    if values and all(value is None for value in values.values()):
+        return None
+
+    def text(found: re.Match[str]) -> str:
+        if not found[1]:
+            return found[0][0] if found[0] in ("{{", "}}") and values else found[0]
+        value = values[found[1].strip()]
+        return (
+            value
+            if isinstance(value, str)
+            else ""
+            if value is None
+            else json.dumps(value, ensure_ascii=False)
+        )
+
+    return _FIELD.sub(text, pattern)

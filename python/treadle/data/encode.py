@@ -1,180 +1,196 @@
-"""One row as tokens: an example with labels, or a prompt."""
+"""What a row means, as tokens: sequences with labels, or a prompt."""
 
 import bisect
-import itertools
 import os
-from contextlib import suppress
+import re
+from collections.abc import Iterable
 
-from treadle.data.columns import IGNORE, Columns
-from treadle.data.messages import read_messages, with_arguments_as_text
-from treadle.errors import InputError, brief
+from treadle.data.columns import IGNORE
+from treadle.data.forms import Conversation, Form, Message, Text, Tokens
+from treadle.data.rendering import render_example, render_prompt
+from treadle.errors import InputError
 from treadle.model.source import Source
-from treadle.model.template import Chat, Message, Turn
+from treadle.model.template import Turn
+from treadle.model.tokenizer import MAX_TOKENS
+
+_REASONING_TAG = r"(?:<(?:think|thinking|thought|reasoning)>|\[THINK\])\s*"
+_TAIL_TOKENS = 16
 
 
 def encode_example(
-    row: Columns, source: Source, assistant_only: bool = True
-) -> tuple[list[int], list[int]]:
-    """Ids, and labels as in transformers: unshifted, and IGNORE where there is no loss."""
-    if "input_ids" in row:
-        ids = _integers(row, "input_ids", source)
-        return ids, _integers(row, "labels", source) if "labels" in row else ids
-    if "messages" in row:
-        ids, targets = _conversation(
-            row, [], read_messages(row, "messages"), source, assistant_only
+    form: Form, source: Source, assistant_only: bool = True, most: int = MAX_TOKENS
+) -> list[Tokens]:
+    """Of a text with far more than `most` tokens, only a start that has more than that."""
+    if isinstance(form, Conversation):
+        sequences = [_conversation(form, source, assistant_only, most)]
+    else:
+        sequences = [_text(form, source, most)] if isinstance(form, Text) else form
+    for sequence in sequences:
+        _check_vocabulary(sequence.ids, source, form)
+        _check_vocabulary(
+            [x for x in sequence.labels if x != IGNORE] or [0], source, form, "labels"
         )
-    elif "prompt" in row and "completion" in row and not isinstance(row["prompt"], str):
-        if isinstance(row["completion"], str):
-            row = row | {"completion": [{"role": "assistant", "content": row["completion"]}]}
-        prompt, completion = read_messages(row, "prompt"), read_messages(row, "completion")
-        ids, targets = _conversation(row, prompt, completion, source, assistant_only)
-    elif "prompt" in row and "completion" in row:
-        ids = _closed(source, row["prompt"] + _text(row, "completion"))
-        shared = _shared(source.tokenizer.encode(row["prompt"]), ids)
-        targets = set(range(shared, len(ids)))
-    elif "text" in row:
-        if "completion" in row:
-            raise InputError(
-                "a completion follows a prompt, not text; set data.columns={prompt: text}"
-            )
-        ids = _closed(source, _text(row, "text"))
-        targets = set(range(len(ids)))
-    else:
-        raise _missing(row, "text, messages, prompt with completion, or input_ids")
-    _check_vocabulary(ids, source)
-    return ids, [token if place in targets else IGNORE for place, token in enumerate(ids)]
+    return sequences
 
 
-def encode_prompt(row: Columns, source: Source) -> list[int]:
-    if "input_ids" in row:
-        return _integers(row, "input_ids", source)
-    if isinstance(prompt := read_prompt(row), str):
-        ids = source.tokenizer.encode(prompt)
+def encode_prompt(form: Form, source: Source, most: int = MAX_TOKENS) -> list[int]:
+    if isinstance(form, Conversation):
+        ids = source.tokenizer.split(render_prompt(form, source), most)[0]
     else:
-        ids = source.tokenizer.split(render_chat(chat_of(row, prompt), source, prompt=True)[1])[0]
-    _check_vocabulary(ids, source)
+        ids = (
+            source.tokenizer.encode(form.prompt or "", most)
+            if isinstance(form, Text)
+            else form[0].ids
+        )
+    _check_vocabulary(ids, source, form)
     return ids
 
 
-def read_prompt(row: Columns) -> str | list[Message]:
-    """A whole conversation gives the prompt of its last answer."""
-    if isinstance(text := row.get("prompt"), str):
-        return text
-    if "prompt" in row:
-        return read_messages(row, "prompt")
-    if "messages" not in row:
-        raise _missing(row, "prompt, messages or input_ids")
-    messages = read_messages(row, "messages")
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not messages:
-        raise InputError("messages holds no prompt, only the assistant's answer")
-    return messages
-
-
-def _missing(row: Columns, wanted: str) -> InputError:
-    return InputError(
-        f"a row needs {wanted}; this one has {', '.join(list(row)[:20]) or 'no values'}. "
-        "Other columns can be named, as in data.columns={user: question, assistant: answer}"
+def opened_block(form: Form, ids: list[int], source: Source) -> str:
+    """The tag with which a prompt has opened the model's reasoning, such as <think>, if any."""
+    if not source.has_tokenizer:
+        return ""
+    if isinstance(form, Conversation) and (last := form.messages[-1]).role == "assistant":
+        found = re.match(rf"\s*({_REASONING_TAG})(?!.*(</|\[/))", last.content, re.DOTALL)
+        return found[1] if found else ""
+    found = re.search(
+        f"{_REASONING_TAG}$", source.tokenizer.decode(ids[-_TAIL_TOKENS:], special=True)
     )
+    return found[0] if found else ""
 
 
-def _shared(first: list[int], second: list[int]) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
-
-
-def _text(row: Columns, column: str) -> str:
-    if not isinstance(value := row[column], str):
-        raise InputError(f"{column} should be a string here, not {brief(value)}")
-    return value
-
-
-def _closed(source: Source, text: str) -> list[int]:
-    """The text with one closing stop token, so that the model learns to stop."""
-    ids, stops = source.tokenizer.encode(text), source.stop_tokens
-    return ids if ids and ids[-1] in stops else ids + stops[:1]
-
-
-def _check_vocabulary(ids: list[int], source: Source, column: str = "the tokenized text") -> None:
+def _check_vocabulary(
+    ids: list[int], source: Source, form: Form, column: str = "input_ids"
+) -> None:
+    name, size = column if isinstance(form, list) else "the tokenized text", source.info.vocab_size
     if not ids:
-        raise InputError(f"{column} is empty")
-    size = source.info.vocab_size
-    if min(ids) >= 0 and max(ids) < size:
-        return
-    for token in ids:
-        if not 0 <= token < size and (token != IGNORE or column != "labels"):
+        raise InputError(f"{name} is empty")
+    for token in (min(ids), max(ids)):
+        if not 0 <= token < size:
             raise InputError(
-                f"{column} holds the id {token}, outside the model's vocabulary of {size}"
+                f"{name} holds the id {token}, outside the model's vocabulary of {size}"
             )
 
 
-def _integers(row: Columns, column: str, source: Source) -> list[int]:
-    values = row[column]
-    if not isinstance(values, list) or any(type(value) is not int for value in values):
-        raise InputError(f"{column} should be a list of integers, not {brief(values)}")
-    if len(values) != len(row["input_ids"]):
-        raise InputError(f"{len(values)} {column} for {len(row['input_ids'])} input_ids")
-    if (mask := row.get("attention_mask")) is not None:
-        if not isinstance(mask, list) or len(mask) != len(values):
-            raise InputError("attention_mask should be a list as long as input_ids")
-        values = [value for value, kept in zip(values, mask, strict=True) if kept]
-    _check_vocabulary(values, source, column)
-    return values
+def _stop_token(source: Source) -> int:
+    if not source.stop_tokens:
+        raise InputError(
+            f"{source.name} names no token that ends a text, so it could not learn to stop; "
+            "set model.config.eos_token_id"
+        )
+    return source.stop_tokens[0]
 
 
-def chat_of(row: Columns, messages: list[Message]) -> Chat:
-    tools, variables = row.get("tools", []), row.get("chat_template_kwargs", {})
-    if not isinstance(tools, list):
-        raise InputError(f"tools should be a list, not {brief(tools)}")
-    if not isinstance(variables, dict):
-        raise InputError(f"chat_template_kwargs should be an object, not {brief(variables)}")
-    return Chat(messages, variables | ({"tools": tools} if tools else {}))
+def _text(text: Text, source: Source, most: int) -> Tokens:
+    ids = source.tokenizer.encode((text.prompt or "") + text.completion, most)
+    if not ids or ids[-1] not in source.stop_tokens:
+        ids.append(_stop_token(source))
+    own = [] if text.prompt is None else source.tokenizer.encode(text.prompt, most)
+    first = len(os.path.commonprefix([own, ids])) if text.learned else len(ids)  # noqa: RUF071
+    return Tokens(ids, [IGNORE] * first + ids[first:])
 
 
-def render_chat(chat: Chat, source: Source, *, prompt: bool = False) -> tuple[Chat, str]:
-    """The chat in the form that the template takes, and its text."""
-    template = source.template
-    try:
-        return chat, template.render(chat, prompt=prompt)
-    except InputError:
-        other = chat.having(with_arguments_as_text(chat.messages))
-        with suppress(InputError):
-            return other, template.render(other, prompt=prompt)
-        raise
+class _Labels:
+    """A rendered chat's tokens, and which of them are learned."""
+
+    def __init__(self, text: str, source: Source, most: int) -> None:
+        self._text, self._source = text, source
+        self.ids, offsets = source.tokenizer.split(text, most)
+        self._starts, self._ends = (
+            sorted(edges) for edges in zip(*offsets or [(0, 0)], strict=True)
+        )
+        self.labels = [IGNORE] * len(self.ids)
+
+    def within(self, start: int, end: int) -> range:
+        """The tokens that reach into these characters."""
+        return range(bisect.bisect_right(self._ends, start), bisect.bisect_left(self._starts, end))
+
+    def learn(self, places: range) -> None:
+        self.labels[places.start : places.stop] = self.ids[places.start : places.stop]
+
+    def forget(self, places: range) -> None:
+        for place in places[: max(0, len(self.ids) - places.start)]:
+            self.labels[place] = IGNORE
+
+    def ending(self, turn: Turn) -> range:
+        """From the end of a turn's text to its stop token, or else to the end of its closer."""
+        own, closed = (
+            self.within(turn.start, turn.end),
+            bisect.bisect_left(self._starts, turn.closer_end),
+        )
+        # Some models stop by opening the next turn, hence the one token past the closer.
+        for place in range(max(own.start, own.stop - 1), min(closed + 1, len(self.ids))):
+            if self.ids[place] in self._source.stop_tokens:
+                return range(min(place, own.stop), place + 1)
+        return range(own.stop, closed)
+
+    def teach_to_stop(self, ending: range, message: Message, *, is_last: bool) -> None:
+        """Within a chat the ids stay the template's, and only the label is the stop token."""
+        if ending and self.ids[ending.stop - 1] in self._source.stop_tokens:
+            return
+        marks, place = self._source.turn_marks, ending.stop
+        follower = marks.after_call if message.calls else marks.after_answer
+        stop = follower if is_last and follower is not None else _stop_token(self._source)
+        if place < len(self.ids) and self._text[self._starts[place] :].strip():
+            self.labels[place] = stop
+        else:
+            self.ids[place:] = self.labels[place:] = [stop]
+
+    def forget_spans(self, message: Message, turn: Turn) -> None:
+        """A token goes with its last character."""
+        content = message.content
+        for span in message.unlearned:
+            # Templates trim a message, and may rewrite its reasoning, so it is found by its end.
+            rest = content[span.start :].strip()
+            if (start := self._text.rfind(rest, turn.start, turn.end)) < 0:
+                raise InputError(
+                    "the chat template rewrites a message of which only parts are to be learned"
+                )
+            end = start + len(content[span.start : span.stop].lstrip())
+            self.forget(
+                range(
+                    bisect.bisect_right(self._ends, start),
+                    bisect.bisect_right(self._ends, min(end, start + len(rest))),
+                )
+            )
 
 
 def _conversation(
-    row: Columns, prompt: list[Message], rest: list[Message], source: Source, assistant_only: bool
-) -> tuple[list[int], set[int]]:
-    chat, text = render_chat(chat_of(row, prompt + rest), source)
-    ids, offsets = source.tokenizer.split(text)
-    if not (assistant_only or prompt):
-        return ids, set(range(len(ids)))
-    turns = source.template.assistant_turns(chat, text)
-    learned = [m.get("weight") != 0 for m in rest if m["role"] == "assistant"]
-    if prompt:
-        turns = turns[max(0, len(turns) - len(learned)) :]
-    if not all(learned):
-        if len(turns) != len(learned):
-            raise InputError("a weight of 0 needs a template with one generation block a turn")
-        turns = list(itertools.compress(turns, learned))
-    starts, ends = sorted(start for start, _ in offsets), sorted(end for _, end in offsets)
-    targets = {place for turn in turns for place in _turn_tokens(turn, ids, starts, ends, source)}
-    return ids, targets if assistant_only else set(range(min(targets, default=len(ids)), len(ids)))
+    conversation: Conversation, source: Source, assistant_only: bool, most: int
+) -> Tokens:
+    text, turns, generations = render_example(conversation, source)
+    tokens, messages, first = (
+        _Labels(text, source, most),
+        conversation.messages,
+        conversation.prompt_length,
+    )
+    places = [place for place, message in enumerate(messages) if message.role == "assistant"]
+    own = [(place, turn) for place, turn in zip(places, turns, strict=True) if place >= first]
+    if not assistant_only and (own or not first):
+        tokens.learn(
+            range(tokens.within(own[0][1].start, 0).start if first else 0, len(tokens.ids))
+        )
+    begins = dict(zip(places, [0, *(turn.closer_end for turn in turns)], strict=False))
+    for place, turn in own:
+        message, ending = messages[place], tokens.ending(turn)
+        spans = _spans(turn, begins[place], generations)
+        if not message.learned or not spans:
+            tokens.forget(range(tokens.within(turn.start, turn.end).start, ending.stop))
+            continue
+        for span in spans:
+            tokens.learn(tokens.within(span.start, span.stop))
+        tokens.learn(ending)
+        tokens.forget_spans(message, turn)
+        tokens.teach_to_stop(ending, message, is_last=place == len(messages) - 1)
+    return Tokens(tokens.ids, tokens.labels)
 
 
-def _turn_tokens(
-    turn: Turn, ids: list[int], starts: list[int], ends: list[int], source: Source
-) -> range:
-    """The places of a turn's text and of the tokens that end it, up to the one that stops it."""
-    first = bisect.bisect_right(ends, turn.start)
-    stop = bisect.bisect_left(starts, turn.end)
-    if turn.closer_end is None or (stop > first and ids[stop - 1] in source.stop_tokens):
-        return range(first, stop)
-    closed = bisect.bisect_left(starts, turn.closer_end)
-    # Some models stop by opening the next turn, hence the one token past the closer.
-    for enders, reach in ((source.stop_tokens, closed + 1), (source.tokenizer.added_ids, closed)):
-        for place in range(stop, min(reach, len(ids))):
-            if ids[place] in enders:
-                return range(first, place + 1)
-    return range(first, closed)
+def _spans(turn: Turn, previous_end: int, generations: Iterable[range] | None) -> list[range]:
+    """The characters that the assistant writes in a turn."""
+    if generations is None:
+        return [range(turn.start, turn.end)]
+    return [
+        span
+        for span in generations
+        if previous_end <= span.start <= turn.end and span.stop >= turn.start
+    ]

@@ -1,8 +1,8 @@
 """One data file, of whatever format, as a stream of rows."""
 
-import codecs
 import gzip
 import io
+import itertools
 import re
 import shutil
 import tempfile
@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import IO, cast
 
 from treadle.data import json_files
-from treadle.data.records import Block, LineError
-from treadle.data.tables import read_table
+from treadle.data.records import BOM, Block, LineError, bounded_lines, in_blocks, serialize
+from treadle.data.tables import has_header, read_table
 from treadle.errors import InputError
+from treadle.files import as_text
 from treadle.progress import note
 
 _UNREAD = {
@@ -23,19 +24,20 @@ _UNREAD = {
     (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9"): "compressed, but not by gzip; unpack it",
     (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file; save it as Parquet or JSONL",
 }
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 _FREE_JSON = re.compile(r"\[\s*[{\]]|\{[ \t]*[\r\n]")
+_JSON_ROW = re.compile(r'(\[\s*)?\{\s*"')
+_PROSE = (".txt", ".text", ".md")
 _DOUBTS_NAMED = 3
 
 
-def read_file(path: Path, names: Collection[str]) -> Iterator[Block]:
-    """`names` are the columns by which a table's header is known."""
+def read_file(path: Path, names: Collection[str], *, json_as_text: bool = False) -> Iterator[Block]:
+    """`names` are the columns by which a table's header is known.
+
+    With `json_as_text`, values of Parquet's JSON type stay strings.
+    """
     try:
         with ExitStack() as stack:
-            yield from _read(path, names, stack)
+            yield from _read(path, names, json_as_text, stack)
     except LineError as error:
         raise InputError(f"{path}, {error}") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -53,7 +55,9 @@ def _head(stream: IO[bytes]) -> bytes:
     return head
 
 
-def _read(path: Path, names: Collection[str], stack: ExitStack) -> Iterator[Block]:
+def _read(
+    path: Path, names: Collection[str], json_as_text: bool, stack: ExitStack
+) -> Iterator[Block]:
     stream: IO[bytes]
     stream = file = stack.enter_context(path.open("rb"))
     if not file.seekable():
@@ -66,23 +70,30 @@ def _read(path: Path, names: Collection[str], stack: ExitStack) -> Iterator[Bloc
     if head.startswith(b"PAR1") or suffix == ".parquet":
         from treadle.data.parquet import read_parquet  # pyarrow is slow to load.
 
-        return read_parquet(stream, path)
+        return read_parquet(stream, path, json_as_text=json_as_text)
     for marks, what in _UNREAD.items():
         if head.startswith(marks):
             raise InputError(f"{path} is {what}")
-    encoding = next((name for marks, name in _MARKS.items() if head.startswith(marks)), "utf-8")
-    if encoding == "utf-8" and b"\0" in head:
-        raise LineError(1, "not UTF-8 text, nor UTF-16 with a byte-order mark; save it as UTF-8")
-    errors = "surrogateescape" if encoding == "utf-8" else "strict"
-    text = stack.enter_context(io.TextIOWrapper(stream, encoding, errors, newline=""))
-    start = text.read(4096).lstrip("\ufeff \t\r\n")
+    text = stack.enter_context(as_text(stream, "surrogateescape"))
+    start = text.read(4096).lstrip(f"{BOM} \t\r\n")
     text.seek(0)
     is_json = suffix in (".json", ".jsonl", ".ndjson") or start.startswith(("{", "["))
+    if suffix in _PROSE and not _JSON_ROW.match(start) and not has_header(text, names):
+        return in_blocks(_documents(text))
     if suffix in (".csv", ".tsv") or (start and not is_json):
         return _read_table(text, names, path, tabs=suffix in (".tsv", ".txt", ".tab"))
     if _FREE_JSON.match(start):
         return json_files.read_values(text)
-    return json_files.read_lines(text, in_place=stream is file and encoding == "utf-8")
+    return json_files.read_lines(text, in_place=stream is file and text.encoding == "utf-8")
+
+
+def _documents(text: io.TextIOWrapper) -> Iterator[tuple[int, bytes]]:
+    """Each line that is not blank, as a row of text."""
+    text.seek(0)
+    runs = bounded_lines(text, lambda run: io.StringIO(run, newline="").readlines())
+    for number, line in enumerate(itertools.chain.from_iterable(runs), 1):
+        if (document := line.lstrip(BOM).rstrip("\r\n")).strip():
+            yield number, serialize({"text": document})
 
 
 def _read_table(

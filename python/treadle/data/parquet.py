@@ -21,19 +21,22 @@ _ESCAPED = b'\\"' + bytes(range(32))  # The backslash first, since the other esc
 _Parts = list[Any]
 
 
-def read_parquet(stream: IO[bytes], path: Path) -> Iterator[Block]:
+def read_parquet(stream: IO[bytes], path: Path, *, json_as_text: bool) -> Iterator[Block]:
     try:
         # With a buffer, a column is read page by page however large its row group is.
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
+        if json_as_text:
+            as_text = pyarrow.schema(map(_without_json, file.schema_arrow))
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             fitting = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
             size = min(max(fitting, 1), _BATCH_ROWS)
             for batch in file.iter_batches(size, row_groups=[index], use_threads=False):
                 if batch.num_rows and batch.num_columns:
-                    parts = _objects(batch.schema.names, batch.columns)
+                    columns = (batch.cast(as_text) if json_as_text else batch).columns
+                    parts = _objects(batch.schema.names, columns)
                     rows = _content(_joined(*parts, b"\n")).split(b"\n")[:-1]
-                    yield Block(rows, [0] * len(rows))
+                    yield Block(rows, [0] * len(rows), header=batch.schema.names)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path}: not a readable Parquet file: {error}") from None
 
@@ -43,6 +46,8 @@ def _as_json(values: Any) -> _Parts:
     kind = values.type
     if types.is_string(kind) or types.is_large_string(kind):
         return [b'"', _escaped(values.cast(_TEXT)), b'"']
+    if _is_json(kind):  # Outside its strings, a line break is only spacing.
+        return [compute.replace_substring(values.storage.cast(_TEXT), b"\n", b" ")]
     if types.is_integer(kind) or types.is_boolean(kind):
         return [values.cast(pyarrow.large_string()).cast(_TEXT)]
     if types.is_struct(kind) and kind.num_fields:
@@ -54,6 +59,20 @@ def _as_json(values: Any) -> _Parts:
     if values.null_count:
         return [compute.if_else(values.is_valid(), _joined(*parts), _scalar(None))]
     return parts
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _without_json(field: Any) -> Any:
+    """The field, with strings where it has values of the JSON type."""
+    kind = field.type
+    if types.is_struct(kind):
+        return field.with_type(pyarrow.struct(map(_without_json, kind)))
+    if types.is_list(kind) or types.is_large_list(kind):
+        return field.with_type(pyarrow.large_list(_without_json(kind.value_field)))
+    return field.with_type(kind.storage_type) if _is_json(kind) else field
 
 
 def _escaped(texts: Any) -> Any:

@@ -1,59 +1,64 @@
 """The few rows that are worth tokenising when there are too many to tokenise them all.
 
-Whether a row can be used follows almost wholly from its shape: its columns, their types, and which
-kind of message follows which. So the first row of each shape stands for the rest, and the rows
-with the extreme ids and sizes stand for those limits.
+Whether a row can be used follows almost wholly from its shape: its columns, their types, and the
+kinds of its messages. So the first row of each shape stands for the rest, and the rows with the
+highest id and the largest size stand for those limits.
 """
 
 import heapq
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from treadle.data.columns import COLUMNS, IDS, IGNORE, Columns
+from treadle.data.columns import IGNORE
 
 _MAX_SHAPES = 4096
 _LARGEST = 16
-_KNOWN = frozenset(COLUMNS)
 
 
 class Probes:
     def __init__(self) -> None:
+        self.columns: dict[str, None] = {}
+        """Those of all the rows, in order."""
         self._shapes: dict[object, int] = {}
         self._largest = [(0, 0)] * _LARGEST  # A heap of sizes and rows.
         self._highest = (0, 0)  # An id and its row.
 
-    def add(self, index: int, row: Columns) -> None:
-        shape: list[object] = []
-        for name, value in row.items():
-            if name not in _KNOWN:
-                continue
-            if type(value) is not list or not value:
-                shape += name, type(value), not value
-            elif name in IDS:
-                shape += name, self._shape_of_ids(index, row, name)
-            else:
-                shape += name, _shape_of_chat(value)
-        if len(self._shapes) < _MAX_SHAPES:
-            self._shapes.setdefault(tuple(shape), index)
+    def add(self, index: int, row: dict[str, Any]) -> None:
+        shape: list[object] = [*row]
+        for value in row.values():
+            kind = type(value)
+            shape.append(
+                self._shape_of_list(index, row, value)
+                if kind is list and value
+                else kind
+                if value
+                else None
+            )
+        if (key := tuple(shape)) not in self._shapes:
+            self.columns |= dict.fromkeys(row)
+            if len(self._shapes) < _MAX_SHAPES:
+                self._shapes[key] = index
+
+    def _shape_of_list(self, index: int, row: dict[str, Any], values: list[Any]) -> Any:
+        try:
+            if type(values[0]) is not int:
+                kinds = [
+                    (m.get("role") or m.get("from"), type(m.get("content")), len(m)) for m in values
+                ]
+                return frozenset(kinds), kinds[-1]
+            distinct = set(values) - {IGNORE}
+            if (highest := max(distinct, default=0)) > self._highest[0]:
+                self._highest = highest, index
+            fits = len(values) == len(row.get("input_ids", values))
+            return fits, min(distinct, default=0) < 0, not distinct
+        except (AttributeError, TypeError):  # They are neither messages nor ids.
+            return list
 
     def add_sizes(self, first: int, sizes: Sequence[int]) -> None:
         if max(sizes) > self._largest[0][0]:
             for index, size in enumerate(sizes, first):
                 if size > self._largest[0][0]:
                     heapq.heapreplace(self._largest, (size, index))
-
-    def _shape_of_ids(self, index: int, row: Columns, name: str) -> object:
-        values, ids = row[name], row.get("input_ids")
-        if (types := frozenset(map(type, values))) != {int}:
-            return types
-        distinct = set(values)
-        if name == "labels":
-            distinct.discard(IGNORE)
-        if (highest := max(distinct, default=0)) > self._highest[0]:
-            self._highest = highest, index
-        fits = isinstance(ids, list) and len(ids) == len(values)
-        return fits, min(distinct, default=0) < 0, not highest
 
     @property
     def kinds(self) -> list[int]:
@@ -63,21 +68,3 @@ class Probes:
     def largest(self) -> list[int]:
         """Largest first."""
         return [index for size, index in sorted(self._largest, reverse=True) if size]
-
-
-def message_kinds(messages: Iterable[Any]) -> list[object]:
-    return [
-        (m.get("role") or m.get("from"), type(m.get("content", m.get("value"))), len(m))
-        for m in messages
-    ]
-
-
-def _shape_of_chat(messages: list[Any]) -> object:
-    try:
-        kinds = message_kinds(messages)
-        if len(kinds) > 3:
-            return kinds[0], frozenset(itertools.pairwise(kinds)), kinds[-1]
-        hash(shape := tuple(kinds))
-        return shape
-    except (AttributeError, TypeError):  # A message is no object, or its role is no string.
-        return None

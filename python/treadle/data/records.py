@@ -6,7 +6,8 @@ from typing import Any, AnyStr, NamedTuple, TextIO
 
 from pydantic_core import from_json
 
-from treadle.errors import InputError
+from treadle.errors import InputError, brief
+from treadle.files import NOT_UTF8
 
 MAX_ROW_BYTES = 16 << 20
 MAX_DEPTH = 200  # pydantic's parser enforces it.
@@ -14,17 +15,20 @@ TOO_LARGE = f"a row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB"
 TOO_DEEP = f"a value is too deep: the limit is {MAX_DEPTH} levels of nesting"
 BOM = "\ufeff"
 BLOCK_BYTES = 1 << 15
+_FAULTY = b"\n"  # No row begins with it.
 
 
 class Block(NamedTuple):
     """Neighbouring rows. They travel together, since a call for each would cost most of a start."""
 
     rows: Sequence[bytes]
-    """As JSON."""
+    """As JSON, or `faulty`."""
     lines: Sequence[int]
     """0 if the format has none."""
     offsets: Sequence[int] | None = None
     """Of the rows' text, if the file holds it."""
+    header: Sequence[str] = ()
+    """The file's columns, if it lists them."""
 
 
 class LineError(InputError):
@@ -88,14 +92,17 @@ def parse(data: bytes) -> Any:
         raise InputError(_diagnose(data, error)) from None
 
 
-def parse_all(rows: Sequence[bytes]) -> list[Any] | None:
-    """None if `parse` would refuse one of them."""
-    if max(map(len, rows)) > MAX_ROW_BYTES:
-        return None
-    try:
-        return [from_json(row, cache_strings="keys") for row in rows]
-    except ValueError:
-        return None
+def faulty(problem: str) -> bytes:
+    """Stands for a row that its file's reader could not make out."""
+    return _FAULTY + as_bytes(problem)
+
+
+def parse_row(data: bytes) -> dict[str, Any]:
+    if data.startswith(_FAULTY):
+        raise InputError(data.removeprefix(_FAULTY).decode(errors="replace"))
+    if not isinstance(row := parse(data), dict):
+        raise InputError(f"a row is a JSON object, not {brief(row)}")
+    return row
 
 
 def _diagnose(data: bytes, error: ValueError) -> str:
@@ -107,7 +114,7 @@ def _diagnose(data: bytes, error: ValueError) -> str:
         return syntax_fault(found, found.colno)
     except UnicodeError:
         if data.decode(errors="ignore").encode() != data:
-            return "not UTF-8 text; save the file as UTF-8"
+            return NOT_UTF8
         return "a \\u escape is half a surrogate pair, which stands for no character"
     except (ValueError, RecursionError):
         pass

@@ -2,20 +2,22 @@
 
 import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from treadle import hub
-from treadle.data.alike import unlike_earlier
-from treadle.data.columns import Columns, Naming
+from treadle.data.columns import Columns, Mapped, Naming, header_names
+from treadle.data.fields import Fields
 from treadle.data.formats import read_file
+from treadle.data.hub_files import download_data
 from treadle.data.probes import Probes
-from treadle.data.records import Block, in_blocks, parse, parse_all, serialize
+from treadle.data.records import Block, in_blocks, parse_row, serialize
 from treadle.data.store import Store
 from treadle.data.tasks import TASK_PREFIX, generate_rows
-from treadle.errors import InputError
+from treadle.errors import InputError, naming
+from treadle.pins import Pins
 
 
 @dataclass(frozen=True)
@@ -24,52 +26,75 @@ class Row:
     """Without the null ones."""
     where: str
     """The file and line, for messages."""
+    fields: Fields
 
 
 class Rows:
-    """Reads every row once, to index it and to refuse a broken one, and again when asked."""
+    """Reads every row once, to index it and to refuse a broken one, and again when asked.
+
+    It does without the files and rows that are `held_out`, unless it has no others.
+    """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
         default_split: str = "train",
-        columns: Mapping[str, str] | None = None,
+        columns: Mapped | None = None,
+        *,
+        skip_bad_rows: bool = False,
+        held_out: "Rows | None" = None,
+        pins: Pins | None = None,
     ) -> None:
         self.name = name = os.fspath(path)
         self.files: list[Path] = []
-        self.probes, self._store, self._naming = Probes(), Store(), Naming(columns or {})
+        pins, mapping = pins or Pins(), columns or {}
+        self._lenient = pins.began_in_format_2
+        self.skips_bad_rows = skip_bad_rows or self._lenient
+        self.probes, self._store = Probes(), Store()
         if name.startswith(TASK_PREFIX):
             self._index(name, in_blocks((0, serialize(row)) for row in generate_rows(name)))
         elif hub.is_hub_id(name):
-            self.files = hub.download_data(name, default_split)
+            self.files = download_data(name, default_split, pins.hub_commits)
         else:
             self.files = _find(Path(name).expanduser())
+        held_out = None if self._lenient else held_out
+        if held_out:
+            others = [file for file in self.files if not any(map(file.samefile, held_out.files))]
+            self.files = others or self.files
         for file in self.files:
             with _without_collection():
-                self._index(str(file), read_file(file, self._naming.headers))
+                blocks = read_file(file, header_names(mapping), json_as_text=self._lenient)
+                self._index(str(file), blocks)
         self._store.finish()
         if not len(self):
             raise InputError(f"{name} has no rows")
-        self._naming.check_used(parse(self._store.read(0)))
-        self.columns, self.sizes = list(self._naming.seen), self._store.sizes
+        shared = self._store.shared_with(held_out._store) if held_out else set()
+        self.held_out = shared if len(shared) < len(self) else set()
+        """The rows that are not to be trained on."""
+        self.is_all_held_out = len(shared) == len(self)
+        self._naming = Naming(self.probes.columns, mapping)
+        self.columns, self.sizes = self._naming.names, self._store.sizes
 
     def _index(self, name: str, blocks: Iterable[Block]) -> None:
         self._store.begin(name)
-        for block in blocks:
-            if block.rows:
-                first = len(self)
-                self._store.add(block)
-                self.probes.add_sizes(first, self._store.sizes[first:])
-                self._check(first, block.rows)
+        for block in filter(lambda block: block.rows, blocks):
+            first = len(self)
+            self._store.add(block)
+            self.probes.columns |= dict.fromkeys(block.header)
+            self.probes.add_sizes(first, self._store.sizes[first:])
+            for index, data in enumerate(block.rows, first):
+                try:
+                    self.probes.add(index, parse_row(data))
+                except InputError as error:
+                    self.reject(index, error)
 
-    def _check(self, first: int, rows: Sequence[bytes]) -> None:
-        values = parse_all(rows)
-        for place in unlike_earlier(values, self._naming) if values else range(len(rows)):
-            try:
-                value = values[place] if values else parse(rows[place])
-                self.probes.add(first + place, self._naming.columns(value))
-            except InputError as error:
-                raise InputError(f"{self._store.where(first + place)}: {error}") from None
+    def reject(self, index: int, error: InputError) -> None:
+        """Refuses a bad row, unless those are to be skipped."""
+        if not self.skips_bad_rows:
+            raise InputError(
+                f"{self.where(index)}: {str(error).removesuffix('.')}. "
+                "data.skip_bad_rows=true skips such rows"
+            ) from None
 
     def __len__(self) -> int:
         return len(self._store)
@@ -78,7 +103,24 @@ class Rows:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Row:
-        return Row(self._naming.columns(parse(self._store.read(index))), self._store.where(index))
+        data = self.read(index)
+        with naming(self.where(index)):
+            return self.parse(index, data)
+
+    def read(self, index: int) -> bytes:
+        """An error here is the file's, and one in `parse` is the row's."""
+        return self._store.read(index)
+
+    def parse(self, index: int, data: bytes) -> Row:
+        columns, read = self._naming.columns(parse_row(data))
+        fields = Fields(read, list(columns), self._naming, lenient=self._lenient)
+        return Row(columns, self.where(index), fields)
+
+    def where(self, index: int) -> str:
+        return self._store.where(index)
+
+    def is_read(self, column: str) -> bool:
+        return self._naming.is_read(column)
 
     def digest(self) -> bytes:
         return self._store.digest()

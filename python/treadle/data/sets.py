@@ -4,6 +4,7 @@ Small data is tokenised once at the start, to check and count it. Of large data 
 the probes are, and each other row is checked and counted when it is first used.
 """
 
+import bisect
 import hashlib
 import json
 import os
@@ -11,20 +12,24 @@ import random
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeVar, overload
 
-from treadle.data.columns import IGNORE, Columns
-from treadle.data.encode import encode_example, encode_prompt, read_prompt
-from treadle.data.left_out import left_out
+from treadle.data.columns import IGNORE, Mapped
+from treadle.data.dialects import read_example, read_prompt
+from treadle.data.encode import encode_example, encode_prompt, opened_block
+from treadle.data.forms import Conversation, Form, Text, Tokens
 from treadle.data.order import Order
 from treadle.data.rows import Row, Rows
+from treadle.data.splits import open_rows
 from treadle.errors import InputError, naming
 from treadle.model.source import Source
+from treadle.model.tokenizer import MAX_TOKENS
+from treadle.pins import Pins
 from treadle.progress import note, progress
 from treadle.recipe import DataSettings, Recipe
 from treadle.recipe_file import validate_section
@@ -34,7 +39,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _Data = str | os.PathLike[str] | Rows
-_Tokens = tuple[list[int], list[int]]  # Ids, of which a dropped row has none, and labels.
 
 SMALL_ROWS, SMALL_BYTES = 10_000, 16 << 20
 _SAMPLE_ROWS, _SAMPLE_BYTES, _LEAST_SAMPLE = 1000, 2 << 20, 16
@@ -48,32 +52,52 @@ class Prompt:
     content: Any
     """The row's text or messages. For a row of input_ids, their text, or else the ids."""
     row: Row
+    opened: str = ""
+    """The tag with which it has opened the model's reasoning, and so every completion."""
+
+
+class _Read(NamedTuple):
+    row: Row
+    form: Form
+    sequences: list[Tokens]
+    """A dropped row has none, and a pack has several."""
+
+
+class _ModelError(InputError):
+    """A row needs what the model lacks. That is no fault of the row's."""
 
 
 class Dataset(ABC, Generic[T]):
-    """A sequence of the rows that are not dropped. `length` and `at` number all the rows."""
+    """A sequence of what the rows hold. `length` and `at` go by the rows, dropped ones too."""
 
     def __init__(
         self,
-        path: _Data,
+        rows: Rows,
         source: Source,
-        columns: Mapping[str, str] | None,
         max_length: int | None,
-        room: int,
+        *,
         check_all: bool,
+        any_length: bool,
     ) -> None:
-        if max_length is not None:
-            settings = {"path": "-", "max_length": max_length}
-            max_length = validate_section(DataSettings, "data", settings).max_length
-        self.rows = rows = path if isinstance(path, Rows) else Rows(path, columns=columns)
-        self.columns = rows.columns
-        self._source, self._max_length, self._room = source, max_length, room
+        """With `any_length`, a row may be longer than the model is made for, if it can run."""
+        self.rows, self.columns = rows, rows.columns
+        self._source, self._max_length = source, max_length
         _ = source.stop_tokens  # A fault in the config or the tokenizer is not the first row's.
+        made_for = None if any_length or max_length else source.context_length
+        self._limit = min(source.info.position_limit or made_for or MAX_TOKENS, MAX_TOKENS)
+        self._most = min(self._limit, max_length or self._limit)
         self._lengths = array("i", [_UNSEEN]) * len(rows)
-        self._ready: dict[int, _Tokens] = {}  # Rows that `length` tokenised, until `at` takes them.
+        self._packs: dict[int, int] = {}  # By row, its sequences if it has several.
+        self._ready: dict[int, _Read] = {}  # Rows that `length` tokenised, until `at` takes them.
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
         self._seen = self.targets = 0
+        self.special_targets: set[int] = set()
+        """The stop tokens and added tokens that the checked rows teach the model to write."""
+        self._special = {
+            *source.stop_tokens,
+            *(source.tokenizer.added if source.has_tokenizer else ()),
+        }
         self.sample: list[int] | None = None
         """The lengths of the sampled rows, with 0 for a dropped one, unless all were checked."""
         size = sum(rows.sizes)
@@ -132,49 +156,69 @@ class Dataset(ABC, Generic[T]):
             note(remark)
 
     def _check(self, index: int) -> int:
-        """Refuses a bad row, and returns the number of a good one's targets."""
-        row = self.rows[index]
-        with naming(row.where):
-            labels = self._count(index, row)[1][1:]
-        return len(labels) - labels.count(IGNORE)
+        """Returns the number of a row's targets."""
+        read, count = self._count(index), 0
+        for sequence in read.sequences if read else ():
+            count += len(labels := sequence.labels[1:]) - labels.count(IGNORE)
+            self.special_targets |= self._special.intersection(labels)
+        return count
 
-    def _count(self, index: int, row: Row) -> _Tokens:
-        ids, labels, remark = self._inspect(row.columns)
-        limit = self._source.info.position_limit
-        if ids and limit is not None and len(ids) + self._room > limit:
-            raise InputError(self._too_long(len(ids), limit))
-        for loss in left_out(row.columns, self._source, learns=bool(labels)) if ids else ():
-            self._remark(loss, row)
-        self._remark(remark, row)
-        self._lengths[index] = len(ids)
-        self._seen += 1
-        return ids, labels
-
-    def _remark(self, remark: str | None, row: Row) -> None:
+    def _count(self, index: int) -> _Read | None:
+        """Refuses a bad row, or skips it."""
+        data, read, where = self.rows.read(index), None, self.rows.where(index)
+        try:
+            if index in self.rows.held_out:
+                remark: str | None = "were left out: data.eval_path holds them out"
+            else:
+                read, remark = self._read(self.rows.parse(index, data))
+        except _ModelError as error:
+            raise InputError(f"{where}: {error}") from None
+        except InputError as error:
+            self.rows.reject(index, error)
+            remark, where = "were skipped as bad rows", f"{where}: {error}"
         if remark:
             self._counts[remark] += 1
-            self._first.setdefault(remark, row.where)
+            self._first.setdefault(remark, where)
+        sequences = read.sequences if read else []
+        self._lengths[index] = sum(len(sequence.ids) for sequence in sequences)
+        if len(sequences) > 1:
+            self._packs[index] = len(sequences)
+        self._seen += 1
+        return read
+
+    def _read(self, row: Row) -> tuple[_Read, str | None]:
+        form = self._form(row)
+        try:
+            if not isinstance(form, list):
+                _ = (
+                    self._source.template
+                    if isinstance(form, Conversation)
+                    else self._source.tokenizer
+                )
+        except InputError as error:
+            raise _ModelError(str(error)) from None
+        sequences, remark = self._limited(form, self._encode(form, self._most))
+        return _Read(row, form, sequences), remark
+
+    def _require_room(self, length: int, advice: str) -> None:
+        if length <= self._limit:
+            return
+        whose = "the limit" if self._limit == MAX_TOKENS else "the model's limit"
+        raise InputError(f"it is longer than {whose} of {self._limit} positions; {advice}")
 
     def length(self, index: int) -> int:
         """A row's tokens, or 0 if it is dropped."""
-        if self._lengths[index] == _UNSEEN:
-            row = self.rows[index]
-            try:
-                if (tokens := self._count(index, row))[0]:
-                    self._ready[index] = tokens
-            except InputError as error:
-                # Mending the row would change the data, and the run could not be resumed.
-                note(f"{row.where} is dropped: {error}")
-                self._remark("were dropped as faulty", row)
-                self._lengths[index] = 0
-                self._seen += 1
+        if self._lengths[index] == _UNSEEN and (read := self._count(index)) and read.sequences:
+            self._ready[index] = read
         return self._lengths[index]
 
-    def at(self, index: int) -> T:
-        row = self.rows[index]
-        with naming(row.where):
-            ready = self._ready.pop(index, None)
-            return self._item(row, ready or self._inspect(row.columns)[:2])
+    def at(self, index: int) -> list[T]:
+        """What a row holds: one item, or several if it is a pack."""
+        if not (read := self._ready.pop(index, None)):
+            row = self.rows[index]
+            with naming(row.where):
+                read = self._read(row)[0]
+        return [self._item(read, sequence) for sequence in read.sequences]
 
     def order(self, recipe: Recipe) -> Order:
         return Order(
@@ -201,25 +245,26 @@ class Dataset(ABC, Generic[T]):
         digest = hashlib.sha256(self.rows.digest())
         fixed_day = {"strftime_now": datetime(2000, 1, 1).strftime}  # Some templates give the date.
         for index in range(min(len(self.rows), _FINGERPRINTED_ROWS)):
-            row = self.rows[index].columns
-            with suppress(InputError, TypeError):
-                row["chat_template_kwargs"] = row.get("chat_template_kwargs", {}) | fixed_day
-                digest.update(json.dumps(self._encode(row)).encode())
+            with suppress(InputError):
+                if isinstance(form := self._form(self.rows[index]), Conversation):
+                    form = replace(form, variables=form.variables | fixed_day)
+                for sequence in self._encode(form, MAX_TOKENS):
+                    digest.update(json.dumps([sequence.ids, sequence.labels]).encode())
         return digest.hexdigest()
 
     @abstractmethod
-    def _encode(self, row: Columns) -> _Tokens:
-        """Before any limit applies."""
+    def _form(self, row: Row) -> Form: ...
 
     @abstractmethod
-    def _inspect(self, row: Columns) -> tuple[list[int], list[int], str | None]:
-        """The tokens, and what the user should hear about the row."""
+    def _encode(self, form: Form, most: int) -> list[Tokens]:
+        """Before any limit applies, but for that of `most` on the tokenizer's work."""
 
     @abstractmethod
-    def _too_long(self, length: int, limit: int) -> str: ...
+    def _limited(self, form: Form, sequences: list[Tokens]) -> tuple[list[Tokens], str | None]:
+        """What is kept of them, and what the user should hear about the row."""
 
     @abstractmethod
-    def _item(self, row: Row, tokens: _Tokens) -> T: ...
+    def _item(self, read: _Read, sequence: Tokens) -> T: ...
 
     @property
     def typical_length(self) -> int:
@@ -227,16 +272,18 @@ class Dataset(ABC, Generic[T]):
         return sum(length * length for length in self.lengths) // sum(self.lengths)
 
     @cached_property
-    def _kept(self) -> Sequence[int]:
+    def kept(self) -> Sequence[int]:
+        """For each item, its row."""
         self._check_all()
         self.report()
-        return array("I", (index for index, length in enumerate(self._lengths) if length))
+        rows = (index for index, length in enumerate(self._lengths) if length)
+        return array("I", (index for index in rows for _ in range(self._packs.get(index, 1))))
 
     def __bool__(self) -> bool:
         return True
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self.kept)
 
     @overload
     def __getitem__(self, index: int) -> T: ...
@@ -244,67 +291,90 @@ class Dataset(ABC, Generic[T]):
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> T | list[T]:
         if isinstance(index, slice):
-            return list(map(self.at, self._kept[index]))
-        return self.at(self._kept[index])
+            return [self[place] for place in range(len(self))[index]]
+        row = self.kept[index]
+        return self.at(row)[index % len(self) - bisect.bisect_left(self.kept, row)]
 
     def __iter__(self) -> Iterator[T]:
-        return (self.at(index) for index in range(len(self.rows)) if self.length(index))
+        return (item for row in range(len(self.rows)) if self.length(row) for item in self.at(row))
+
+
+def _open(
+    path: _Data, columns: Mapped | None, max_length: int | None, skip_bad_rows: bool
+) -> tuple[Rows, int | None]:
+    """Checks a program's arguments as the recipe's keys of their names."""
+    given = {
+        "columns": dict(columns or {}),
+        "max_length": max_length,
+        "skip_bad_rows": skip_bad_rows,
+    }
+    data = validate_section(DataSettings, "data", given | {"path": "-"})
+    rows = path if isinstance(path, Rows) else open_rows(data, os.fspath(path), "train", Pins())
+    return rows, data.max_length
 
 
 class Examples(Dataset["Example"]):
-    """Rows for SFT, cut to `max_length`. Those with no target are dropped unless `keep_all`."""
+    """Rows for SFT, cut to any `max_length`. With `keep_all`, also those that have no target."""
 
     def __init__(
         self,
         path: _Data,
         source: Source,
         *,
-        columns: Mapping[str, str] | None = None,
+        columns: Mapped | None = None,
         max_length: int | None = None,
         assistant_only_loss: bool = True,
+        skip_bad_rows: bool = False,
         keep_all: bool = False,
         check_all: bool = False,
     ) -> None:
         self._assistant_only, self._keep_all = assistant_only_loss, keep_all
-        super().__init__(path, source, columns, max_length, 0, check_all or keep_all)
+        rows, max_length = _open(path, columns, max_length, skip_bad_rows)
+        super().__init__(
+            rows, source, max_length, check_all=check_all or keep_all, any_length=keep_all
+        )
 
     @classmethod
     def for_run(cls, recipe: Recipe, rows: Rows, source: Source, check_all: bool = False) -> Self:
-        data = recipe.data
-        limit = min(data.max_length, data.pack_length or data.max_length)
-        only = data.assistant_only_loss
+        limit, only = recipe.data.cut_length, recipe.data.assistant_only_loss
         return cls(rows, source, max_length=limit, assistant_only_loss=only, check_all=check_all)
 
-    def _encode(self, row: Columns) -> _Tokens:
-        return encode_example(row, self._source, self._assistant_only)
+    def _form(self, row: Row) -> Form:
+        return read_example(row.fields)
 
-    def _inspect(self, row: Columns) -> tuple[list[int], list[int], str | None]:
-        ids, labels = self._encode(row)
-        limit, remark = self._max_length, None
-        if limit and len(ids) > limit:
-            remark = f"were cut to the limit of {limit} tokens (data.max_length)"
-        if not self._keep_all and all(label == IGNORE for label in labels[1:limit]):
-            if any(label != IGNORE for label in labels[1:]):
-                return (
-                    [],
-                    [],
-                    f"were dropped: no target lies within {limit} tokens (data.max_length)",
-                )
-            if "labels" not in row:
-                return [], [], "were dropped: they have no completion or assistant message to learn"
-            remark = "have labels that mask every token"
-        return ids[:limit], labels[:limit], remark
+    def _encode(self, form: Form, most: int) -> list[Tokens]:
+        return encode_example(form, self._source, self._assistant_only, most)
 
-    def _too_long(self, length: int, limit: int) -> str:
-        return (
-            f"{length} tokens exceed the model's limit of {limit} positions; "
-            f"data.max_length={limit} cuts such rows"
+    def _limited(self, form: Form, sequences: list[Tokens]) -> tuple[list[Tokens], str | None]:
+        limit, longest = self._max_length, max(len(sequence.ids) for sequence in sequences)
+        self._require_room(
+            min(longest, limit or longest), f"set data.max_length={self._limit} to cut such rows"
         )
+        is_cut = limit is not None and longest > limit
+        kept = [Tokens(s.ids[:limit], s.labels[:limit]) for s in sequences] if is_cut else sequences
+        if self._keep_all or any({*sequence.labels[1:]} - {IGNORE} for sequence in kept):
+            return (
+                kept,
+                f"were cut to the limit of {limit} tokens (data.max_length)" if is_cut else None,
+            )
+        if is_cut:
+            return [], f"were dropped: no target lies within {limit} tokens (data.max_length)"
+        if isinstance(form, list) and longest > 1:
+            return kept, "have labels that mask every token"
+        if _is_marked(form):
+            return [], "were left out: they are marked as not to be learned"
+        raise InputError("it has no completion or assistant message to learn")
 
-    def _item(self, row: Row, tokens: _Tokens) -> "Example":
+    def _item(self, read: _Read, sequence: Tokens) -> "Example":
         from treadle.engine import Example
 
-        return Example(*tokens)
+        return Example(sequence.ids, sequence.labels)
+
+
+def _is_marked(form: Form) -> bool:
+    if isinstance(form, Conversation):
+        return not all(message.learned for message in form.messages)
+    return isinstance(form, Text) and not form.learned
 
 
 class Prompts(Dataset[Prompt]):
@@ -315,46 +385,61 @@ class Prompts(Dataset[Prompt]):
         path: _Data,
         source: Source,
         *,
-        columns: Mapping[str, str] | None = None,
+        columns: Mapped | None = None,
         max_length: int | None = None,
+        skip_bad_rows: bool = False,
         max_tokens: int = 1,
         overlong: Literal["drop", "refuse"] = "drop",
         check_all: bool = False,
     ) -> None:
-        self._refuse = overlong == "refuse"
-        super().__init__(path, source, columns, max_length, max_tokens, check_all or self._refuse)
+        self._refuse, self._room = overlong == "refuse", max_tokens
+        rows, max_length = _open(path, columns, max_length, skip_bad_rows)
+        super().__init__(
+            rows, source, max_length, check_all=check_all or self._refuse, any_length=self._refuse
+        )
 
     @classmethod
     def for_run(cls, recipe: Recipe, rows: Rows, source: Source, check_all: bool = False) -> Self:
         limit, more = recipe.data.max_length, recipe.grpo.max_completion_length
         return cls(rows, source, max_length=limit, max_tokens=more, check_all=check_all)
 
-    def _encode(self, row: Columns) -> _Tokens:
-        return encode_prompt(row, self._source), []
+    def _form(self, row: Row) -> Form:
+        form = read_prompt(row.fields)
+        if isinstance(form, Conversation):
+            self.special_targets.update(self._source.turn_marks.enders[:1])
+        return form
 
-    def _inspect(self, row: Columns) -> tuple[list[int], list[int], str | None]:
-        ids = self._encode(row)[0]
-        if not self._max_length or len(ids) <= self._max_length:
-            return ids, [], None
-        if self._refuse:
-            raise InputError(f"{len(ids)} tokens exceed data.max_length={self._max_length}")
-        return [], [], f"were dropped: the prompt is longer than data.max_length={self._max_length}"
+    def _encode(self, form: Form, most: int) -> list[Tokens]:
+        return [Tokens(encode_prompt(form, self._source, most), [])]
 
-    def _too_long(self, length: int, limit: int) -> str:
-        return (
-            f"a prompt of {length} tokens and {self._room} more (grpo.max_completion_length "
-            f"or --max-tokens) exceed the model's limit of {limit} positions"
-        )
+    def _limited(self, form: Form, sequences: list[Tokens]) -> tuple[list[Tokens], str | None]:
+        length, limit = len(sequences[0].ids), self._source.info.position_limit
+        if self._max_length and length > self._max_length:
+            if self._refuse:
+                raise InputError(f"it is longer than data.max_length={self._max_length}")
+            return [], f"were dropped: the prompt is longer than data.max_length={self._max_length}"
+        self._require_room(length, f"set data.max_length={self._limit - 1} to drop such prompts")
+        if limit is not None and length + self._room > limit:
+            raise InputError(
+                f"a prompt of {length} tokens and {self._room} more (grpo.max_completion_length "
+                f"or --max-tokens) exceed the model's limit of {limit} positions"
+            )
+        return sequences, None
 
     def typical_group(self, n: int, max_tokens: int) -> tuple[int, float]:
         """A sequence's length, and the share of a group that is sampled, at `n` of `max_tokens`."""
         prompt = self.typical_length
         return prompt + max_tokens, n * max_tokens / (prompt + n * max_tokens)
 
-    def _item(self, row: Row, tokens: _Tokens) -> Prompt:
-        ids, source = tokens[0], self._source
-        if "input_ids" not in row.columns:
-            return Prompt(ids, read_prompt(row.columns), row)
-        if "prompt" in row.columns:
-            return Prompt(ids, row.columns["prompt"], row)
-        return Prompt(ids, source.decode(ids) if source.has_tokenizer else ids, row)
+    def _item(self, read: _Read, sequence: Tokens) -> Prompt:
+        (row, form, _), ids, source = read, sequence.ids, self._source
+        content: Any
+        if isinstance(form, Conversation):
+            content = [message.as_dict() for message in form.messages]
+        elif isinstance(form, Text):
+            content = form.prompt
+        else:
+            content = row.columns.get("prompt") or (
+                source.decode(ids) if source.has_tokenizer else ids
+            )
+        return Prompt(ids, content, row, opened_block(form, ids, source))

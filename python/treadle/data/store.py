@@ -48,7 +48,7 @@ class Store:
         self._parts.append(_Part(name, len(self)))
 
     def add(self, block: Block) -> None:
-        rows, lines, offsets = block
+        rows, lines, offsets, _ = block
         part, sizes = self._parts[-1], list(map(len, rows))
         if offsets is None:
             offsets = list(itertools.accumulate(sizes[:-1], initial=self._keep(b"".join(rows))))
@@ -101,6 +101,12 @@ class Store:
                 "restore it to go on, or start a new run"
             )
         return data
+
+    def shared_with(self, other: "Store") -> set[int]:
+        """Its rows that the other has too, byte for byte."""
+        theirs = dict(zip(other._checksums, itertools.count()))
+        alike = ((own, theirs[x]) for own, x in enumerate(self._checksums) if x in theirs)
+        return {own for own, same in alike if self.read(own) == other.read(same)}
 
     def digest(self) -> bytes:
         """Of the rows' text and order, whatever their files' names, encoding or line ends."""

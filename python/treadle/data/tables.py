@@ -19,6 +19,7 @@ from treadle.data.records import (
     LineError,
     as_bytes,
     bounded_lines,
+    faulty,
 )
 from treadle.errors import brief
 
@@ -67,9 +68,22 @@ def read_table(
         if sum(bool(cell.strip()) for cell in title.split(delimiter)) >= max(width, 2):
             doubt(number, f"is skipped: it is above the header, line {line}")
     for run in _body(runs, header, all_rows, doubt):
-        if set(map(len, run.rows)) != {width}:
-            _check_width(run, width, delimiter)
-        yield Block(_as_json(header[:width], run.rows), run.lines)
+        fits = set(map(len, run.rows)) == {width}
+        rows = (
+            _as_json(header[:width], run.rows) if fits else _uneven(header[:width], run, delimiter)
+        )
+        yield Block(rows, run.lines, header=list(filter(None, header)))
+
+
+def has_header(text: TextIO, names: Collection[str]) -> bool:
+    """Whether a text file is a table, and not lines of prose."""
+    lines = [line for line in itertools.islice(_lines(text), _TITLE_LINES) if line.strip()]
+    readings = (_as_header(line, names) for line in lines)
+    if any(
+        found and (found.cells == len(found.known) or not found.like_prose) for found in readings
+    ):
+        return True
+    return len(lines) > 1 and all("\t" in line.strip() for line in lines)
 
 
 def _lines(text: TextIO) -> Iterator[str]:
@@ -81,14 +95,15 @@ def _lines(text: TextIO) -> Iterator[str]:
     return itertools.chain.from_iterable(bounded_lines(text, split))
 
 
-def _check_width(run: _Run, width: int, delimiter: str) -> None:
-    for line, cells in zip(*run, strict=True):
-        if len(cells) < width or "".join(cells[width:]).strip():
-            raise LineError(
-                line,
-                f"{len(cells)} cells under {width} columns; "
-                f"every row needs every cell, and one that holds {delimiter!r} needs quotes",
-            )
+def _uneven(header: list[str], run: _Run, delimiter: str) -> list[bytes]:
+    width = len(header)
+    advice = f"every row needs every cell, and one that holds {delimiter!r} needs quotes"
+    return [
+        faulty(f"{len(cells)} cells under {width} columns; {advice}")
+        if len(cells) < width or "".join(cells[width:]).strip()
+        else _as_json(header, [cells])[0]
+        for cells in run.rows
+    ]
 
 
 def _as_json(header: list[str], rows: list[list[str]]) -> Sequence[bytes]:
@@ -140,7 +155,7 @@ def _find_header(lines: list[str], names: Collection[str], tabs: bool) -> tuple[
     raise LineError(
         number + 1,
         f"expected a header with a column such as prompt, text or messages, or one that "
-        f"data.columns names; found {brief(line.strip())}",
+        f"data.columns names; found {brief(line.strip())}. Plain text is read from a .txt file",
     )
 
 

@@ -1,31 +1,48 @@
-"""Folders in peft's format: finding one, and the base model that it names."""
+"""Folders in peft's format: finding one, and the base model that it was trained on."""
 
 import json
 from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from treadle import hub
 from treadle.errors import InputError
 from treadle.files import parse_object
-from treadle.run.contents import note_stale_export
+from treadle.run.contents import require_current_export
 from treadle.run.folder import is_run
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_BASE = "base_model_name_or_path"
+BASE_RECORD = "base_model.json"
+_NAME = "base_model_name_or_path"
+
+
+class Base(BaseModel):
+    """What an adapter says of its base. peft's own file holds the name and the revision."""
+
+    name: str = ""
+    """A hub id or an absolute folder."""
+    revision: str | None = None
+    digest: str | None = None
+    """Of the base's tensors and config, as they are stored."""
+    config: dict[str, Any] = {}
+    """The changes that model.config made."""
 
 
 def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file()
 
 
-def find_adapter(name: str) -> Path:
+def find_adapter(name: str, commits: dict[str, str], *, weights: bool = True) -> Path:
     """The peft folder of a hub id, a path or a run."""
     folder = Path(name).expanduser()
     if hub.is_hub_id(name):
-        folder = hub.download_model(name, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+        files = [ADAPTER_CONFIG, BASE_RECORD, *[ADAPTER_WEIGHTS] * weights]
+        folder = hub.download_model(name, files, commits)
     elif is_run(folder):
-        note_stale_export(folder)
+        require_current_export(folder)
         folder /= "adapter"
-        if not folder.is_dir():
+        if not is_adapter(folder):
             raise InputError(
                 f"the run {name} did not use LoRA, or has not finished; "
                 "`treadle export --adapter` gives the adapter of a checkpoint"
@@ -34,27 +51,41 @@ def find_adapter(name: str) -> Path:
         raise InputError(f"{name}: no such adapter folder")
     if not is_adapter(folder):
         raise InputError(f"{name} is not an adapter: it has no {ADAPTER_CONFIG}")
-    if not (folder / ADAPTER_WEIGHTS).is_file():
+    if weights and not (folder / ADAPTER_WEIGHTS).is_file():
         raise InputError(f"{name} has no {ADAPTER_WEIGHTS}; pickled ones (.bin) are never loaded")
     return folder
 
 
-def read_base(folder: Path) -> str:
-    file = folder / ADAPTER_CONFIG
-    base = parse_object(file.read_bytes(), file).get(_BASE)
-    if not isinstance(base, str) or not base or "\0" in base:
-        raise InputError(f"{file} has no {_BASE}")
-    return base
+def read_base(folder: Path) -> Base:
+    config, record = (
+        parse_object(file.read_bytes(), file) if file.exists() else {}
+        for file in (folder / ADAPTER_CONFIG, folder / BASE_RECORD)
+    )
+    named = {"name": config.get(_NAME) or "", "revision": config.get("revision")}
+    try:
+        return Base.model_validate(record | named)
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][0]
+        raise InputError(f"the adapter {folder} gives its base's {key} wrongly") from None
 
 
 def find_base(folder: Path) -> str:
-    """A run's random base moves with the run."""
+    """The base that peft would fetch. A run's random base moves with the run."""
     base, run = read_base(folder), folder.resolve().parent
-    is_lost = Path(base).name == "base" and not Path(base).exists()
-    return str(run / "base") if is_lost and is_run(run) and (run / "base").is_dir() else base
+    if not base.name or "\0" in base.name:
+        raise InputError(f"{folder / ADAPTER_CONFIG} has no {_NAME}")
+    is_lost = Path(base.name).name == "base" and not Path(base.name).exists()
+    if is_lost and is_run(run) and (run / "base").is_dir():
+        return str(run / "base")
+    return (
+        f"{base.name}@{base.revision}" if base.revision and hub.is_hub_id(base.name) else base.name
+    )
 
 
-def write_base(folder: Path, base: str) -> None:
+def write_base(folder: Path, base: Base) -> None:
     file = folder / ADAPTER_CONFIG
-    config = parse_object(file.read_bytes(), file) | {_BASE: base}
+    config = parse_object(file.read_bytes(), file) | {_NAME: base.name, "revision": base.revision}
     file.write_text(json.dumps(config, indent=2) + "\n")
+    if base.digest:
+        record = base.model_dump_json(include={"digest", "config"}, indent=2)
+        (folder / BASE_RECORD).write_text(record + "\n", "utf-8")

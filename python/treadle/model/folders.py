@@ -1,34 +1,45 @@
 """Model folders: which files make one, and finding that of a path, a run or a hub id."""
 
-import re
+import glob
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from treadle import hub
 from treadle.errors import InputError
 from treadle.files import parse_object
-from treadle.model.adapter import ADAPTER_CONFIG, is_adapter
-from treadle.run.contents import note_stale_export
+from treadle.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, is_adapter
+from treadle.run.contents import require_current_export
 from treadle.run.folder import is_run
 
-GENERATION, _INDEX = "generation_config.json", "model.safetensors.index.json"
+CONFIG, GENERATION, TOKENIZER_CONFIG = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+)
 # What travels with the weights, besides config.json.
 SIDE_FILES = [
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", GENERATION),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 ]
+# In the order in which transformers looks. The last two are a LoRA checkpoint's.
+_ENTRY_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("model.base.safetensors", "model.safetensors.index.base.json"),
+)
 
 
 def is_model_file(name: str) -> bool:
     """Whether an export may have written what has this name, and not the user."""
-    weights = ("model.safetensors", "model-?????-of-?????.safetensors", _INDEX)
-    patterns = (*weights, *(pattern.partition("/")[0] for pattern in SIDE_FILES))
+    weights = (*_ENTRY_FILES[:2], "model-?????-of-?????.safetensors", ADAPTER_WEIGHTS)
+    configs = (CONFIG, ADAPTER_CONFIG, BASE_RECORD)
+    patterns = (*weights, *configs, *(pattern.partition("/")[0] for pattern in SIDE_FILES))
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def is_adapter_alone(folder: Path) -> bool:
-    return is_adapter(folder) and not any(folder.glob("model*.safetensors*"))
+def is_adapter_alone(folder: Path, name: str) -> bool:
+    """As in transformers, a local folder may hold its base too, and a hub repository may not."""
+    return is_adapter(folder) and (hub.is_hub_id(name) or not _entry_file(folder))
 
 
 def own_adapter(folder: Path) -> Path | None:
@@ -38,24 +49,54 @@ def own_adapter(folder: Path) -> Path | None:
     return folder if is_adapter(folder) else None
 
 
-def _shards(index: Path, model: str) -> list[str]:
-    """The engine checks that they are safetensors and lie within the folder."""
-    places = parse_object(index.read_bytes(), f"{model}/{_INDEX}").get("weight_map")
+def side_files(folder: Path) -> dict[str, bytes]:
+    found = (file for pattern in SIDE_FILES for file in folder.glob(pattern))
+    return {str(file.relative_to(folder)): file.read_bytes() for file in found}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers would load, as the engine does."""
+    entry = _entry_file(folder)
+    names = _shards(folder, entry) if entry and entry.endswith(".json") else filter(None, [entry])
+    return [folder / name for name in names]
+
+
+def _entry_names(folder: Path) -> tuple[str, ...]:
+    file = folder / CONFIG
+    named = file.is_file() and parse_object(file.read_bytes(), file).get("transformers_weights")
+    return (_within(named, file),) if isinstance(named, str) else _ENTRY_FILES
+
+
+def _entry_file(folder: Path) -> str | None:
+    return next((name for name in _entry_names(folder) if (folder / name).is_file()), None)
+
+
+def _within(name: str, named_by: Path) -> str:
+    if name.startswith("/") or ".." in PurePosixPath(name).parts:
+        raise InputError(f"{named_by} points outside its folder, to {name}")
+    return name
+
+
+def _shards(folder: Path, name: str) -> list[str]:
+    index = folder / name
+    places = parse_object(index.read_bytes(), index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(p, str) for p in places.values()):
-        raise InputError(f"{model}/{_INDEX} has no weight_map from tensor names to file names")
-    return sorted({place for place in places.values() if place.endswith(".safetensors")})
+        raise InputError(f"{index} has no weight_map from tensor names to file names")
+    return sorted({_within(place, index) for place in places.values()})
 
 
 def _download(name: str, commits: dict[str, str], *, weights: bool) -> Path:
-    patterns = ["config.json", ADAPTER_CONFIG, _INDEX, *SIDE_FILES]
-    folder = hub.download_model(name, patterns, commits.get(name))
-    if re.fullmatch("[0-9a-f]{40}", folder.name):
-        commits[name] = folder.name
-    if not weights:
+    folder = hub.download_model(name, [CONFIG, ADAPTER_CONFIG, BASE_RECORD, *SIDE_FILES], commits)
+    if not weights or is_adapter(folder):
         return folder
-    has_shards = (folder / _INDEX).exists()
-    files = _shards(folder / _INDEX, name) if has_shards else ["model.safetensors"]
-    return hub.download_model(name, files, commits.get(name))
+    for entry in _entry_names(folder)[:2]:
+        if entry.endswith((".safetensors", ".json")):
+            hub.download_model(name, [glob.escape(entry)], commits)
+        if (folder / entry).is_file():
+            break
+    files = [str(file.relative_to(folder)) for file in weight_files(folder)]
+    wanted = [glob.escape(file) for file in files if file.endswith(".safetensors")]
+    return hub.download_model(name, wanted, commits) if wanted else folder
 
 
 def find_model(name: str, commits: dict[str, str], *, weights: bool) -> Path:
@@ -64,16 +105,16 @@ def find_model(name: str, commits: dict[str, str], *, weights: bool) -> Path:
     if hub.is_hub_id(name):
         folder = _download(name, commits, weights=weights)
     elif is_run(folder):
-        note_stale_export(folder)
+        require_current_export(folder)
         folder /= "model"
-        if not folder.is_dir():
+        if not (folder / CONFIG).is_file():
             raise InputError(f"the run {name} has not finished; `treadle export` gives its model")
     if not folder.is_dir():
         raise InputError(f"{name}: no such model folder")
-    if is_adapter_alone(folder):
+    if is_adapter_alone(folder, name):
         return folder
-    if not (folder / "config.json").is_file():
+    if not (folder / CONFIG).is_file():
         raise InputError(f"{name} is not a model: it has no config.json")
-    if weights and not any(folder.glob("*.safetensors")):
+    if weights and not any(folder.rglob("*.safetensors")):
         raise InputError(f"{name} has no safetensors weights; pickled ones (.bin) are never loaded")
     return folder

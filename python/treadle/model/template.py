@@ -43,8 +43,8 @@ class Turn:
 
     start: int
     end: int
-    closer_end: int | None = None
-    """The end of what the template closes the turn with, if that lies outside [start, end)."""
+    closer_end: int
+    """The end of what the template closes the turn with."""
 
 
 class _Generation(jinja2.ext.Extension):
@@ -70,11 +70,10 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _compile(text: str, name: str) -> jinja2.Template:
+def _compile(text: str, name: str, now: datetime) -> jinja2.Template:
     environment = sandbox.Sandbox([_Generation, jinja2.ext.loopcontrols])
     environment.filters["tojson"] = _to_json
-    # One instant for every rendering, so that renderings can be compared.
-    environment.globals.update(raise_exception=_raise, strftime_now=datetime.now().strftime)
+    environment.globals.update(raise_exception=_raise, strftime_now=now.strftime)
     try:
         return environment.metered(text)
     except jinja2.TemplateSyntaxError as error:
@@ -112,17 +111,26 @@ def _shared(first: str, second: str) -> int:
 
 class ChatTemplate:
     def __init__(
-        self, texts: Mapping[str, str], variables: Mapping[str, Any], name: str = "chat template"
+        self,
+        texts: Mapping[str, str],
+        variables: Mapping[str, Any],
+        name: str = "chat template",
+        now: datetime | None = None,
     ) -> None:
+        """`now` is the one instant of every rendering, so that renderings can be compared."""
         used = {key: texts[key] for key in ("default", "tool_use") if key in texts}
         if "default" not in used:
             raise InputError(
                 "the model has no chat template; set data.chat_template to a Jinja file"
             )
-        self._templates = {key: _compile(text, name) for key, text in used.items()}
+        self._templates = {
+            key: _compile(text, name, now or datetime.now()) for key, text in used.items()
+        }
         self._variables = {"tools": None, "documents": None, **variables}
-        self._has_tags = any("endgeneration" in text for text in used.values())
-        self._markup = sorted({mark for text in used.values() for mark in _MARKUP.findall(text)})
+        self.text = "\n".join(used.values())
+        self.markup = sorted(set(_MARKUP.findall(self.text)))
+        """The tags that it writes, or looks for in a message."""
+        self._has_tags = "endgeneration" in self.text
 
     def render(self, chat: Chat, *, prompt: bool = False, marking: bool = False) -> str:
         """With `prompt`, the text ends by opening the assistant's turn."""
@@ -135,16 +143,35 @@ class ChatTemplate:
             reason = str(error) or type(error).__name__
             raise InputError(f"the chat template failed: {reason}") from None
 
+    def render_unfinished(self, chat: Chat) -> str:
+        """The text that ends within the last message, as transformers' continue_final_message."""
+        *earlier, last = chat.messages
+        unfinished = last | {"content": f"{last['content']}{_PROBE} "}
+        text, found, after = self.render(chat.having([*earlier, unfinished])).rpartition(_PROBE)
+        if not found:
+            raise InputError("the chat template leaves out the message that is to be continued")
+        return text if after.startswith(" ") else text.rstrip()
+
+    def after_answer(self, earlier: list[Message], later: list[Message]) -> str:
+        """What the template writes after an answer that stands between these messages."""
+        answer = {"role": "assistant", "content": _PROBE}
+        return self.render(Chat([*earlier, answer, *later])).partition(_PROBE)[2]
+
+    def generations(self, chat: Chat, text: str) -> list[range] | None:
+        """What {% generation %} tags enclose in `text`, the rendering of `chat`, if it has any."""
+        if not self._has_tags:
+            return None
+        pieces = re.split(f"[{_OPEN}{_CLOSE}]", self.render(chat, marking=True))
+        if len(pieces) == 1 or "".join(pieces) != text:
+            return None
+        ends = list(itertools.accumulate(map(len, pieces)))
+        return list(map(range, ends[::2], ends[1::2]))
+
     def assistant_turns(self, chat: Chat, text: str) -> list[Turn]:
-        """The assistant's turns in `text`, which is the rendering of `chat`."""
-        if self._has_tags:
-            pieces = re.split(f"[{_OPEN}{_CLOSE}]", self.render(chat, marking=True))
-            if len(pieces) > 1 and "".join(pieces) == text:
-                ends = list(itertools.accumulate(map(len, pieces)))
-                return [Turn(*pair) for pair in zip(ends[::2], ends[1::2], strict=False)]
+        """One for each of the assistant's messages in `text`, which is the rendering of `chat`."""
         places = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
         turns: list[Turn] = []
-        for place, part in zip(places, excerpts(chat.messages, places, self._markup), strict=True):
+        for place, part in zip(places, excerpts(chat.messages, places, self.markup), strict=True):
             found = part and self._locate_in(part, chat, text, turns[-1])
             turns.append(found or self._locate(chat, text, place))
         return turns
@@ -159,7 +186,6 @@ class ChatTemplate:
             own = self.render(short)
             anchor = self._swap(short, own, part.previous)[0]
             turn, shift = self._locate(short, own, part.place), previous.end - anchor.end
-            assert turn.closer_end is not None
             if (
                 anchor.end <= turn.start
                 and previous.start <= anchor.start + shift
@@ -193,16 +219,12 @@ class ChatTemplate:
         probed = chat.having(_probed(chat, index) + chat.messages[index + 1 :])
         before, found, after = self.render(probed).partition(_PROBE)
         if not found:
-            raise InputError(
-                f"the chat template leaves out the content of message {index + 1}; mark what the "
-                "assistant writes with {% generation %}, or set data.assistant_only_loss=false"
-            )
+            raise InputError(f"the chat template leaves out the content of message {index + 1}")
         start = _shared(before, text)
-        return Turn(start, len(text) - _shared(after[::-1], text[start:][::-1])), after
+        end = len(text) - _shared(after[::-1], text[start:][::-1])
+        return Turn(start, end, end), after
 
 
 def _probed(chat: Chat, index: int) -> list[Message]:
     """The messages before `index`, and a probe."""
-    in_parts = isinstance(chat.messages[index].get("content"), list)
-    content = [{"type": "text", "text": _PROBE}] if in_parts else _PROBE
-    return [*chat.messages[:index], {"role": "assistant", "content": content}]
+    return [*chat.messages[:index], {"role": "assistant", "content": _PROBE}]

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import math
 import os
-import secrets
 import signal
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from typing import Any, Never
 from treadle import channel, stopping
 from treadle.errors import InputError, RankError
 from treadle.parallel import seat, wire
+from treadle.parallel.secret import new_ticket
 
 SILENCE_SECONDS = 20.0
 """A rank that gives no sign of life for this long has failed."""
@@ -35,7 +35,7 @@ class Crew:
 
     def __init__(self, role: str, size: int, host: str | None) -> None:
         self._role, self._ranks = role, range(1, size)
-        invitation = wire.Invitation(role, "", secrets.token_hex() if host else "", SILENCE_SECONDS)
+        invitation = wire.Invitation(role, "", new_ticket() if host else "", SILENCE_SECONDS)
         self._inbox = channel.serve(wire.address_on(host), wire.Report, options=invitation.options)
         self._invitation = dataclasses.replace(invitation, address=self._inbox.address)
         self._processes: dict[int, subprocess.Popen[bytes]] = {}

@@ -118,6 +118,6 @@ if __name__ == "__main__":
     if line := sys.stdin.readline():
         with stopping.handling(_signals.append):
             # Ctrl-C stays blocked: the leader shares the terminal, and has it already.
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {*stopping.SIGNALS} - {signal.SIGINT})
             _serve(wire.Invitation(**json.loads(line)), Place(int(sys.argv[2])))
     os._exit(0)

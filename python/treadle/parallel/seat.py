@@ -73,9 +73,7 @@ def find_seat() -> Seat | None:
         host, port = _variable("MASTER_ADDR"), _number("MASTER_PORT")
     elif (size := _slurm_tasks()) > 1:
         launcher, rank = "srun", _number("SLURM_PROCID")
-        host = env.get("MASTER_ADDR") or first_host(
-            env.get("SLURM_STEP_NODELIST") or _variable("SLURM_JOB_NODELIST")
-        )
+        host = LOOPBACK if _on_one_node() else env.get("MASTER_ADDR") or first_host(_slurm_nodes())
         if "MASTER_PORT" in env:
             port = _number("MASTER_PORT")
         else:  # Below the ports that Linux hands out by itself.
@@ -167,6 +165,16 @@ def _is_loopback(address: str) -> bool:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
         return False
+
+
+def _slurm_nodes() -> str:
+    return os.environ.get("SLURM_STEP_NODELIST") or _variable("SLURM_JOB_NODELIST")
+
+
+def _on_one_node() -> bool:
+    """Of a Slurm step. A list of several nodes has a comma, or a range in brackets."""
+    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST")
+    return bool(nodes) and not re.search(r",|\[[^\]]*-", _slurm_nodes())
 
 
 def _slurm_tasks() -> int:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from treadle import channel, stopping
 from treadle.errors import RankError
+from treadle.parallel.secret import secret_of
 
 if TYPE_CHECKING:
     from treadle import engine
@@ -189,12 +190,12 @@ class Invitation:
 
     role: str
     address: str
-    secret: str
+    ticket: str
     silence: float
 
     @property
     def options(self) -> channel.Options:
-        return channel.Options(timeout=self.silence, spin=0.0, secret=self.secret)
+        return channel.Options(timeout=self.silence, spin=0.0, secret=secret_of(self.ticket))
 
 
 def address_on(host: str | None) -> str:

@@ -37,7 +37,7 @@ def advice(recipe: Recipe, stages: Sequence[Mapping[str, Any]], longest: int) ->
         changes = ["set train.recompute=full"] if recipe.train.recompute == "none" else []
         if recipe.train.micro_batch_tokens > longest:
             changes += ["lower train.micro_batch_tokens"]
-        changes += ["lower data.max_length", "raise parallel.cp"]
+        changes += ["cut rows with data.max_length", "raise parallel.cp"]
     return f"{size_text(size)} go to {what}: {', or '.join(changes)}"
 
 

@@ -30,7 +30,7 @@ def model_request(
     model |= {"dtype": dtype, "activation_dtype": activation_dtype}
     if tuning.adapter:
         with naming("model.adapter"):
-            file = find_adapter(tuning.adapter) / ADAPTER_CONFIG
+            file = find_adapter(tuning.adapter, {}, weights=False) / ADAPTER_CONFIG
             peft = parse_object(file.read_bytes(), file)
         # Where peft gives a pattern, every linear layer is priced.
         lists = [peft.get(key) for key in ("target_modules", "target_parameters")]
@@ -52,7 +52,7 @@ def make_request(
     mean, trees, is_grpo = total / len(data.lengths), train.batch_size, recipe.task == "grpo"
     if pack := recipe.data.pack_length:
         are_equal = mean == max(data.lengths)
-        trees = round(trees * (pack // mean if are_equal else pack / mean))
+        trees = round(trees * max(1, pack // mean if are_equal else pack / mean))
     return {
         "model": model_request(
             tuning or recipe.model, config, hardware.dtype, hardware.activation_dtype

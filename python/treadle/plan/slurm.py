@@ -13,7 +13,18 @@ from treadle.plan.pricing import Plan
 from treadle.recipe import Recipe
 
 _MARGIN, _SPARE_MINUTES = 1.5, 30
-_SAVE_SECONDS, _LONGEST_NOTICE = 300, 65535
+_LEAST_SAVE_SECONDS, _LONGEST_NOTICE = 300, 65535
+# Rank 0 writes a checkpoint alone, and reads it back for its checksums.
+_SAVED_BYTES_A_SECOND = 500e6
+# The host's share of a GPU's work: launches, NCCL's threads, tokenising, and tensors on their way.
+_CPUS_A_GPU, _GIB_A_GPU, _GIB_A_NODE = 8, 16, 32
+
+
+def _save_seconds(plan: Plan) -> int:
+    """A weight that trains is stored with its two moments, all in fp32."""
+    trained = plan["trainable_parameters"]
+    size: int = 12 * trained + 2 * max(0, plan["parameters"] - trained)
+    return _LEAST_SAVE_SECONDS + math.ceil(size / _SAVED_BYTES_A_SECOND)
 
 
 def batch_script(recipe: Recipe, arguments: Sequence[str], plan: Plan, hardware: Hardware) -> str:
@@ -26,14 +37,19 @@ def batch_script(recipe: Recipe, arguments: Sequence[str], plan: Plan, hardware:
     options["ntasks-per-node"] = each
     if hardware.gpus_per_node:
         options["gpus-per-node"] = each
+        options["mem"] = f"{_GIB_A_NODE + each * _GIB_A_GPU}G"
+        options["cpus-per-task"] = _CPUS_A_GPU
     else:
         options["mem"] = f"{math.ceil(_MARGIN * ranks * plan['peak_memory_bytes'] / 2**20)}M"
         options["cpus-per-task"] = max(1, available_cores() // ranks)
     # Near its limit, the job is told to end its step and save.
-    notice = min(math.ceil(_MARGIN * plan["step_time"]) + _SAVE_SECONDS, _LONGEST_NOTICE)
+    saving = _save_seconds(plan)
+    notice = min(math.ceil(_MARGIN * plan["step_time"]) + saving, _LONGEST_NOTICE)
     options["signal"] = f"TERM@{notice}"
     if steps := recipe.train.steps:
-        seconds = _MARGIN * steps * plan["step_time"] + notice
+        # Loading and exporting each take about as long as a save.
+        saves = 3 + (steps - 1) // (recipe.train.save_every or steps)
+        seconds = _MARGIN * steps * plan["step_time"] + saves * saving + notice
         options["time"] = math.ceil(seconds / 60) + _SPARE_MINUTES
     command = [sys.executable, "-m", "treadle", "train", *arguments]
     return "\n".join(
@@ -43,6 +59,8 @@ def batch_script(recipe: Recipe, arguments: Sequence[str], plan: Plan, hardware:
             "# Submitting it again resumes the run from its last checkpoint.",
             "set -euo pipefail",
             f"cd {shlex.quote(str(Path.cwd()))}",
-            f"exec srun --kill-on-bad-exit=1 {shlex.join(command)}",
+            # Some versions of srun do not take this option from the job.
+            f"exec srun --kill-on-bad-exit=1 --cpus-per-task={options['cpus-per-task']} "
+            + shlex.join(command),
         ]
     )

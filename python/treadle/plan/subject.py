@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from treadle import _plan, hub
 from treadle.data.columns import IGNORE
+from treadle.data.dialects import read_example, read_prompt
 from treadle.data.encode import encode_example, encode_prompt
 from treadle.data.rows import Rows, matching_files
+from treadle.data.splits import open_rows
 from treadle.data.tasks import TASK_PREFIX
 from treadle.errors import InputError, naming
 from treadle.model.adapter import is_adapter
 from treadle.model.source import Source
+from treadle.model.tokenizer import MAX_TOKENS
+from treadle.pins import Pins
 from treadle.plan.hardware import Hardware
 from treadle.plan.request import Lengths, make_request, model_request
 from treadle.recipe import Recipe, TuningSettings
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
     from treadle.engine import ModelInfo
 
 _SAMPLED_ROWS = 256
+_ASSUMED_LENGTH = 2048
 
 
 class _Outline(Source):
@@ -64,14 +69,14 @@ class Subject:
         if model.init == "pretrained" and model.path and is_adapter(Path(model.path)):
             source.tuning.adapter = model.path
         _ = source.info
-        limit = min(data.max_length, data.pack_length or data.max_length)
         if is_written_out or not _is_here(data.path):
+            limit = data.cut_length or data.pack_length or _ASSUMED_LENGTH
             noun = "prompt" if recipe.task == "grpo" else "row"
             basis = f"every {noun} taken to have {limit:,} tokens, as data.path was not read"
             return cls(recipe, source, Lengths([limit]), basis)
         with naming("data.path"):
-            rows = Rows(data.path, columns=data.columns)
-        sample = _sample(recipe, source, rows, limit)
+            rows = open_rows(data, data.path, "train", Pins())
+        sample = _sample(recipe, source, rows, data.cut_length or MAX_TOKENS)
         return cls(recipe, source, sample, f"lengths from {len(sample.lengths)} rows of data.path")
 
     def request(self, hardware: Hardware) -> dict[str, Any]:
@@ -100,16 +105,21 @@ def _sample(recipe: Recipe, source: Source, rows: Rows, limit: int) -> Lengths:
     lengths, targets = [], 0
     step = max(1, len(rows) // _SAMPLED_ROWS)
     for index in itertools.islice(range(0, len(rows), step), _SAMPLED_ROWS):
-        row = rows[index]
-        with naming(row.where):
+        try:
+            fields = rows.parse(index, rows.read(index)).fields
             if recipe.task == "grpo":
-                length = len(encode_prompt(row.columns, source))
+                length = len(encode_prompt(read_prompt(fields), source, limit))
                 lengths += [length] if length <= limit else []
                 continue
-            labels = encode_example(row.columns, source, recipe.data.assistant_only_loss)[1][:limit]
-        if count := sum(label != IGNORE for label in labels[1:]):
-            lengths.append(len(labels))
-            targets += count
+            only = recipe.data.assistant_only_loss
+            sequences = encode_example(read_example(fields), source, only, limit)
+        except InputError as error:
+            rows.reject(index, error)
+            continue
+        for labels in (sequence.labels[:limit] for sequence in sequences):
+            if count := sum(label != IGNORE for label in labels[1:]):
+                lengths.append(len(labels))
+                targets += count
     if not lengths:
-        raise InputError(f"data.path: no sampled row can be used at data.max_length={limit}")
+        raise InputError(f"data.path: no sampled row can be used at a length of {limit} tokens")
     return Lengths(lengths, targets / sum(lengths))

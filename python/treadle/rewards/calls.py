@@ -1,42 +1,34 @@
 """Calls reward functions as TRL does, and names the function and the sample when one fails."""
 
-import asyncio
 import bisect
 import copy
 import inspect
-import math
-import signal
-import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from treadle.data.columns import fold
 from treadle.data.sets import Prompt, Prompts
-from treadle.errors import InputError, brief, naming
-from treadle.files import json_line
+from treadle.errors import InputError, brief, naming, suggest
+from treadle.model.digest import digest_of
 from treadle.model.source import Source
 from treadle.recipe import Recipe
-from treadle.rewards.lookup import describe_failure, find_function
+from treadle.rewards.built_in import BUILT_IN
+from treadle.rewards.lookup import Description, describe, find_function, loaded_module
+from treadle.rewards.process import RewardProcess
+from treadle.rewards.runners import Caller, InThisProcess, Outcome, Runner, TrainerState
 
 if TYPE_CHECKING:
     from treadle.engine import Group
 
-_ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_LOGS = ("log_extra", "log_metric")
+_ALWAYS = ("prompts", "completions", "completion_ids", "trainer_state", *_LOGS)
 _RETRY_SECONDS = 3.0
 _LARGEST = 1e100  # A group's variance must stay finite.
-_Function = str | Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class TrainerState:
-    global_step: int = 0
-    """The number of steps finished."""
-    max_steps: int = 0
-    epoch: float = 0.0
+_Given = str | Callable[..., Any]
+_Retry = Callable[[range, float], Outcome]
 
 
 @dataclass
@@ -49,27 +41,11 @@ class Scores:
     """What they passed to log_extra."""
 
 
-class _Timeout(BaseException):
-    """Not an Exception, so that the function's own handlers let it through."""
-
-
-@contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    """A signal stops a loop, a sleep and a runaway regular expression alike; a thread could not."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def expire(*_: object) -> None:
-        raise _Timeout
-
-    handler = signal.signal(signal.SIGALRM, expire)
-    timer = signal.setitimer(signal.ITIMER_REAL, seconds, 0.5)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, *timer)
-        signal.signal(signal.SIGALRM, handler)
+@dataclass(frozen=True)
+class _Function:
+    run: Runner
+    description: Description
+    keywords: list[str]
 
 
 class Rewards:
@@ -77,7 +53,7 @@ class Rewards:
 
     def __init__(
         self,
-        functions: _Function | Sequence[_Function],
+        functions: _Given | Sequence[_Given],
         source: Source,
         *,
         columns: Sequence[str] = (),
@@ -87,20 +63,43 @@ class Rewards:
             raise InputError(f"timeout={timeout} should be above 0, and at most 1e6 seconds")
         self._source, self._timeout = source, timeout
         self._columns = _offered([columns] if isinstance(columns, str) else columns)
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._functions: list[tuple[Callable[..., Any], list[str]]] = []
+        self._functions: list[_Function] = []
         self.names: list[str] = []
-        modules: dict[str, ModuleType] = {}
         if isinstance(functions, str) or callable(functions):
             functions = [functions]
-        for given in functions:
-            if isinstance(given, str):
-                with naming("grpo.reward"):
-                    function, name = find_function(given, modules), given.rpartition(":")[2]
-            else:
-                function, name = given, getattr(given, "__name__", type(given).__name__)
-            self._functions.append((function, _keywords(function, name, self._columns)))
+        self._process: RewardProcess | None = None
+        with naming("grpo.reward"):
+            found = self._find(functions)
+        for given, (run, description) in zip(functions, found, strict=True):
+            own = getattr(given, "__name__", type(given).__name__)
+            name = given.rpartition(":")[2] if isinstance(given, str) else own
+            keywords = _keywords(description.signature, name, self._columns)
+            self._functions.append(_Function(run, description, keywords))
             self.names.append(f"{name}_{len(self.names) + 1}" if name in self.names else name)
+        self.digest = digest_of([self.names, [each.description.code for each in self._functions]])
+        """Of the functions' names and files."""
+
+    def _find(self, functions: Sequence[_Given]) -> list[tuple[Runner, Description]]:
+        """A function gets a process apart, unless it shares state with this program."""
+        apart = [f for f in functions if isinstance(f, str) and ":" in f and not loaded_module(f)]
+        self._process = process = RewardProcess(apart) if apart else None
+        caller = Caller()
+
+        def find(given: _Given) -> tuple[Runner, Description]:
+            if not isinstance(given, str):
+                return InThisProcess(given, caller).call, describe(given)
+            if process and given in apart:
+                index = apart.index(given)
+                return partial(process.call, index), process.descriptions[index]
+            if ":" not in given and given not in BUILT_IN:
+                raise InputError(
+                    f"{given} is not FILE:FUNCTION, MODULE:FUNCTION or a built-in reward"
+                    f"{suggest(given, BUILT_IN)}"
+                )
+            function = BUILT_IN.get(given) or find_function(given, {})
+            return InThisProcess(function, caller).call, describe(function, loaded_module(given))
+
+        return list(map(find, functions))
 
     @classmethod
     def for_run(cls, recipe: Recipe, source: Source, data: Prompts, more: Prompts | None) -> Self:
@@ -108,10 +107,14 @@ class Rewards:
         columns, grpo = data.columns + (more.columns if more else []), recipe.grpo
         rewards = cls(grpo.reward, source, columns=columns, timeout=grpo.reward_timeout)
         for prompts in (data, more) if more else ():
-            for name, (function, _) in zip(rewards.names, rewards._functions, strict=True):
+            for name, function in zip(rewards.names, rewards._functions, strict=True):
                 with naming(prompts.rows.name):
-                    _keywords(function, name, _offered(prompts.columns))
+                    _keywords(function.description.signature, name, _offered(prompts.columns))
         return rewards
+
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
 
     def score(
         self,
@@ -126,9 +129,9 @@ class Rewards:
                 "so sort them by their index"
             )
         samples = [
-            (prompt, completion.ids, self._source.decode(completion.ids))
+            (prompt, list(each.ids), prompt.opened + self._source.completion_text(each.ids))
             for prompt, group in zip(prompts, groups, strict=True)
-            for completion in group.completions
+            for each in group.completions
         ]
         rows = [_with_folded_names(prompt.row.columns) for prompt, _, _ in samples]
         lists: dict[str, list[Any]] = {
@@ -141,25 +144,14 @@ class Rewards:
             ],
         }
 
-        def call(index: int, count: int, seconds: float, log: Scores) -> Any:
-            function, keywords = self._functions[index]
-            # Copies, so that a function that edits its arguments misleads no other.
-            given: dict[str, Any] = {
-                name: copy.deepcopy(lists[name][:count]) for name in keywords if name in lists
-            }
-            given["trainer_state"] = state or TrainerState()
-            given["log_metric"] = lambda name, value: log.metrics[str(name)].append(float(value))
-            given["log_extra"] = lambda column, values: log.extras[str(column)].extend(
-                map(_loggable, values)
-            )
-            try:
-                with _time_limit(seconds):
-                    result = function(**{keyword: given[keyword] for keyword in keywords})
-                    result = self._wait(result) if inspect.isawaitable(result) else result
-                    result = result.tolist() if hasattr(result, "tolist") else result
-                    return list(result) if isinstance(result, Iterator | tuple) else result
-            except (Exception, SystemExit, asyncio.CancelledError, _Timeout) as error:
-                return error
+        def call(function: _Function, part: range, seconds: float) -> Outcome:
+            wanted = function.keywords
+            given = {name: lists[name][part.start : part.stop] for name in wanted if name in lists}
+            # A copy, so that a function that edits its arguments misleads no other.
+            arguments: dict[str, Any] = copy.deepcopy(given)
+            if "trainer_state" in wanted:
+                arguments["trainer_state"] = state or TrainerState()
+            return function.run(arguments, [name for name in _LOGS if name in wanted], seconds)
 
         def sample(place: int) -> str:
             prompt, ids, text = samples[place]
@@ -167,59 +159,56 @@ class Rewards:
                 f"sample {place + 1} of {len(samples)} ({prompt.row.where}), {brief(text or ids)}"
             )
 
-        scores = Scores()
-        for index, name in enumerate(self.names):
-            result = call(index, len(samples), self._timeout, scores)
+        scores, count = Scores(), len(samples)
+        for name, function in zip(self.names, self._functions, strict=True):
             with naming(f"reward function {name}"):
-                if isinstance(result, BaseException):
-                    retry = lambda n, seconds, i=index: call(i, n, seconds, Scores())  # noqa: E731
-                    raise self._blame(index, result, retry, len(samples), sample) from result
-                scores.values.append(_numbers(result, len(samples), sample))
-                for column, values in scores.extras.items():
-                    if len(values) != len(samples):
-                        raise InputError(
-                            f"log_extra got {len(values)} values of {column} "
-                            f"for {len(samples)} completions"
-                        )
+                outcome, retry = (
+                    call(function, range(count), self._timeout),
+                    partial(call, function),
+                )
+                if outcome.timed_out:
+                    raise InputError(self._explain_timeout(retry, count, sample))
+                if outcome.failure:
+                    raise InputError(self._explain_failure(outcome.failure, retry, count, sample))
+                scores.values.append(_numbers(outcome.result, count, sample))
+                _add_logs(scores, outcome, count)
         return scores
 
-    def _wait(self, result: Awaitable[Any]) -> Any:
-        # One loop for the whole run, since a function may keep a client that is bound to it.
-        self._loop = self._loop or asyncio.new_event_loop()
-        task = asyncio.ensure_future(result, loop=self._loop)
-        try:
-            return self._loop.run_until_complete(task)
-        finally:
-            if task.cancel():
-                self._loop.run_until_complete(asyncio.wait([task], timeout=0.1))
-
-    def _blame(
-        self,
-        index: int,
-        error: BaseException,
-        retry: Callable[[int, float], Any],
-        count: int,
-        sample: Callable[[int], str],
-    ) -> InputError:
+    def _explain_failure(
+        self, failure: str, retry: _Retry, count: int, sample: Callable[[int], str]
+    ) -> str:
         """Finds the sample by bisection: it ends the shortest list that fails in the same way."""
-        stuck = isinstance(error, _Timeout)
-        seconds = min(self._timeout, _RETRY_SECONDS) if stuck else self._timeout
         place = bisect.bisect(
-            range(1, count), False, key=lambda n: repr(retry(n, seconds)) == repr(error)
+            range(1, count), False, key=lambda n: retry(range(n), self._timeout).failure == failure
         )
-        if stuck:
-            return InputError(
-                f"timed out after {self._timeout:g} s (grpo.reward_timeout); "
-                f"tried again for {seconds:g} s, it does not get past {sample(place)}"
-            )
-        code = getattr(self._functions[index][0], "__code__", None)
-        failure = describe_failure(error, code and code.co_filename)
-        return InputError(f"raised {failure} on {sample(place)}")
+        return f"{failure} on {sample(place)}"
+
+    def _explain_timeout(self, retry: _Retry, count: int, sample: Callable[[int], str]) -> str:
+        """A sample is to blame only if it is stuck by itself, while another one is quick."""
+        seconds = min(self._timeout, _RETRY_SECONDS)
+        message = f"timed out after {self._timeout:g} s (grpo.reward_timeout)"
+        place = bisect.bisect(
+            range(1, count), False, key=lambda n: retry(range(n), seconds).timed_out
+        )
+        alone = retry(range(place, place + 1), seconds)
+        if alone.timed_out and count > 1:
+            other = retry(range(1) if place else range(count - 1, count), seconds)
+            if not other.timed_out and other.seconds < seconds / 4:
+                return f"{message}; in {seconds:g} s more, it does not get past {sample(place)}"
+        each = f"more than {seconds:g}" if alone.timed_out else f"{alone.seconds:.2g}"
+        return (
+            f"{message}; it is slow overall, and takes {each} s for one of {count} completions. "
+            "Raise that setting, or lower grpo.rollout_micro_batch"
+        )
 
 
-def _loggable(value: Any) -> Any:
-    json_line({"": value})  # It fails now, inside the function, rather than after the update.
-    return value
+def _add_logs(scores: Scores, outcome: Outcome, count: int) -> None:
+    for name, values in outcome.metrics.items():
+        scores.metrics[name] += values
+    for column, values in outcome.extras.items():
+        scores.extras[column] += values
+        if (found := len(scores.extras[column])) != count:
+            raise InputError(f"log_extra got {found} values of {column} for {count} completions")
 
 
 def _with_folded_names(row: dict[str, Any]) -> dict[str, Any]:
@@ -232,14 +221,13 @@ def _offered(columns: Sequence[str]) -> list[str]:
     return [name for name in names if name not in ("prompt", *_ALWAYS)]
 
 
-def _keywords(function: Callable[..., Any], name: str, columns: Sequence[str]) -> list[str]:
+def _keywords(signature: inspect.Signature, name: str, columns: Sequence[str]) -> list[str]:
     offered = [*_ALWAYS, *columns]
+    if all(p.kind != p.VAR_KEYWORD for p in signature.parameters.values()):
+        offered = [keyword for keyword in offered if keyword in signature.parameters]
     try:
-        signature = inspect.signature(function)
-        if all(p.kind != p.VAR_KEYWORD for p in signature.parameters.values()):
-            offered = [keyword for keyword in offered if keyword in signature.parameters]
         signature.bind(**dict.fromkeys(offered))
-    except (TypeError, ValueError) as error:
+    except TypeError as error:
         raise InputError(
             f"reward function {name}: {error}; it is called by keyword with "
             f"{', '.join(_ALWAYS)} and the data's columns ({', '.join(columns) or 'none'})"
@@ -256,13 +244,9 @@ def _numbers(result: Any, count: int, sample: Callable[[int], str]) -> list[floa
         found = f"{len(result)} values" if isinstance(result, list) else brief(result)
         raise InputError(f"returned {found}; expected a list of {count}, one for each completion")
     for place, value in enumerate(result):
-        try:
-            usable = value is None or math.fabs(value) < _LARGEST
-        except (TypeError, ValueError, OverflowError):
-            usable = False
-        if not usable:
+        if not (value is None or (isinstance(value, float) and abs(value) < _LARGEST)):
             raise InputError(
                 f"returned {brief(value)} for {sample(place)}; "
                 f"return a finite number of a size under {_LARGEST:g}, or None to skip it"
             )
-    return [None if value is None else float(value) for value in result]
+    return result

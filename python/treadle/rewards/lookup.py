@@ -1,15 +1,61 @@
-"""From FILE:FUNCTION, MODULE:FUNCTION or a built-in name to the function."""
+"""From FILE:FUNCTION or MODULE:FUNCTION to the function, and what a run knows of it."""
 
+import hashlib
 import importlib
+import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from treadle.errors import InputError, suggest
-from treadle.rewards.built_in import BUILT_IN
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a run needs to know of a function, in values that pass between processes."""
+
+    signature: inspect.Signature
+    code: list[str]
+    """Digests of the files that it is written in."""
+
+
+def describe(function: Callable[..., Any], module: ModuleType | None = None) -> Description:
+    """`module` is the one in which it was looked up."""
+    try:
+        given = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        given = inspect.signature(lambda **_: None).parameters.values()
+    bare = (
+        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else None)
+        for p in given
+    )
+    files = dict.fromkeys(_own_files(module, set())) if module else {}
+    code = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+    return Description(inspect.Signature(list(bare)), code)
+
+
+def _own_files(module: ModuleType, seen: set[str]) -> Iterator[Path]:
+    """Its file, and those of the modules beside or below it that it uses."""
+    seen.add(module.__name__)
+    if not (file := Path(getattr(module, "__file__", None) or "")).is_file():
+        return
+    yield file
+    for value in list(vars(module).values()):
+        with suppress(Exception):  # Any object may lie in a module, and object to being looked at.
+            used = value if inspect.ismodule(value) else sys.modules[value.__module__]
+            place = Path(used.__file__ or "").relative_to(file.parent)
+            if used.__name__ not in seen and "site-packages" not in place.parts:
+                yield from _own_files(used, seen)
+
+
+def loaded_module(name: str) -> ModuleType | None:
+    """That of MODULE:FUNCTION, if this program has imported it, and so shares its state."""
+    return sys.modules.get(name.rpartition(":")[0])
 
 
 def describe_failure(error: BaseException, file: str | None = None) -> str:
@@ -21,14 +67,7 @@ def describe_failure(error: BaseException, file: str | None = None) -> str:
 
 def find_function(spec: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
     """`modules` remembers what was loaded, so that the functions of one file share its state."""
-    origin, colon, name = spec.rpartition(":")
-    if not colon:
-        if spec not in BUILT_IN:
-            raise InputError(
-                f"{spec} is not FILE:FUNCTION, MODULE:FUNCTION or a built-in reward"
-                f"{suggest(spec, BUILT_IN)}"
-            )
-        return BUILT_IN[spec]
+    origin, _, name = spec.rpartition(":")
     if origin not in modules:
         is_file = origin.endswith(".py") or "/" in origin
         if is_file and not Path(origin).is_file():

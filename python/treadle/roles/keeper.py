@@ -83,7 +83,7 @@ class Keeper:
 def _report(invitation: Invitation, report: Report) -> None:
     with (
         suppress(channel.ChannelError),
-        channel.dial(invitation.address, Report, options=options(invitation.secret)) as reports,
+        channel.dial(invitation.address, Report, options=options(invitation.ticket)) as reports,
     ):
         reports.post(report)
 
@@ -91,8 +91,8 @@ def _report(invitation: Invitation, report: Report) -> None:
 class DistantKeepers:
     """The controller's hold on the launcher's processes that keep one worker's ranks."""
 
-    def __init__(self, addresses: Sequence[str], secret: str) -> None:
-        self._senders = [channel.dial(a, KeeperOrder, options=options(secret)) for a in addresses]
+    def __init__(self, addresses: Sequence[str], ticket: str) -> None:
+        self._senders = [channel.dial(a, KeeperOrder, options=options(ticket)) for a in addresses]
 
     def start(self, invitation: Invitation) -> None:
         for rank, sender in enumerate(self._senders):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ from treadle.parallel import wire
 from treadle.parallel.follower import follow
 from treadle.parallel.launch import run_on_team
 from treadle.parallel.seat import Seat, await_keys, distributed, find_seat
+from treadle.parallel.secret import new_ticket
 from treadle.parallel.team import Team, require_room
 from treadle.recipe import Recipe
 from treadle.roles import messages
@@ -76,11 +76,11 @@ def _take_seat(parts: list[Part], seat: Seat, lead: Callable[[Team, Pools], None
     part = next(part for part in parts if seat.rank in part.ranks)
     own = dataclasses.replace(seat, rank=part.ranks.index(seat.rank), size=len(part.ranks))
     if seat.rank == 0:
-        store.set("secret", secrets.token_hex())
-    (secret,) = _read(store, ["secret"])
+        store.set("ticket", new_ticket())
+    (ticket,) = _read(store, ["ticket"])
     entry = {"machine": vars(Machine.here()), "host": host}
     if part is not parts[0]:
-        settings = messages.options(secret)
+        settings = messages.options(ticket)
         orders = channel.serve(wire.address_on(host), messages.KeeperOrder, options=settings)
         store.set(f"seat/{seat.rank}", json.dumps(entry | {"keeper": orders.address}))
         return keep(Keeper(own, host), orders)
@@ -93,7 +93,7 @@ def _take_seat(parts: list[Part], seat: Seat, lead: Callable[[Team, Pools], None
     posts = [
         Post(
             worker,
-            DistantKeepers([seats[rank]["keeper"] for rank in worker.ranks], secret),
+            DistantKeepers([seats[rank]["keeper"] for rank in worker.ranks], ticket),
             cores_of(worker, parts, machines),
             host,
             nearby=all(seats[rank]["host"] == host for rank in worker.ranks),

@@ -1,6 +1,5 @@
 """The controller's line to one start of one worker."""
 
-import secrets
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from treadle import channel
 from treadle._trace import PeerClock
 from treadle.errors import InputError, RankError
 from treadle.parallel import crew, wire
+from treadle.parallel.secret import new_ticket
 from treadle.progress import note
 from treadle.roles import messages
 from treadle.roles.keeper import Starter
@@ -50,8 +50,8 @@ class Link:
         self.lost: LostError | None = None
         self.held = ExitStack()
         """What is to be released with the link."""
-        secret = secrets.token_hex() if host else ""
-        self._options, self._clock = messages.options(secret), PeerClock()
+        ticket = new_ticket() if host else ""
+        self._options, self._clock = messages.options(ticket), PeerClock()
         self._inbox = channel.serve(wire.address_on(host), Report, options=self._options)
         self._orders: channel.Sender[Order, Never] | None = None
         layout, address = part.layout.model_dump_json(), self._inbox.address
@@ -63,7 +63,7 @@ class Link:
                 post.cores,
                 bool(part.cores),
                 address,
-                secret,
+                ticket,
                 part.ranks.start,
             )
         )

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 from treadle import channel
 from treadle.parallel import crew, wire
+from treadle.parallel.secret import secret_of
 from treadle.run.stopwatch import Lap
 
 
-def options(secret: str) -> channel.Options:
-    return channel.Options(timeout=crew.SILENCE_SECONDS, spin=0.0, secret=secret)
+def options(ticket: str) -> channel.Options:
+    return channel.Options(timeout=crew.SILENCE_SECONDS, spin=0.0, secret=secret_of(ticket))
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Invitation:
     exact_cores: bool
     """Whether the recipe asks for them, which outranks OMP_NUM_THREADS."""
     address: str
-    secret: str
+    ticket: str
     first_rank: int
     """Its place among the run's ranks."""
 

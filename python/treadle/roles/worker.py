@@ -77,7 +77,7 @@ class Worker:
 
 
 def _lead(invitation: Invitation, seat: Seat | None, host: str | None, reports: Reports) -> None:
-    settings = messages.options(invitation.secret)
+    settings = messages.options(invitation.ticket)
     orders = channel.serve(wire.address_on(host), Order, options=settings)
     reports.post(messages.Hello(orders.address, os.getpid(), socket.gethostname()))
     _end_after(reports.wait_closed, invitation.name, _CONTROLLER)
@@ -139,7 +139,7 @@ def main(invitation: Invitation, seat: Seat | None, host: str | None) -> int:
         os.environ.pop("OMP_NUM_THREADS", None)
     if seat:
         seat = dataclasses.replace(seat, name=f"{invitation.name} (start {invitation.attempt})")
-    reports = channel.dial(invitation.address, Report, options=messages.options(invitation.secret))
+    reports = channel.dial(invitation.address, Report, options=messages.options(invitation.ticket))
     try:
         if seat and seat.rank:
             follow(seat)

@@ -1,52 +1,53 @@
 """Checkpoints: folders that hold all that resuming or exporting needs, and check themselves."""
 
-import shutil
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from treadle.errors import InputError
+from treadle.errors import InputError, naming
 from treadle.files import parse_object, sync, writing_folder
-from treadle.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_adapter, write_base
-from treadle.model.folders import is_model_file
+from treadle.model import format2
+from treadle.model.adapter import write_base
 from treadle.model.source import Source
+from treadle.pins import Pins
 from treadle.progress import note
 from treadle.recipe import StoredDType
 from treadle.run.checksums import find_damage, write_checksums
 from treadle.run.contents import kept_checkpoints
-from treadle.run.folder import STATE
+from treadle.run.folder import LOCK, STATE
 from treadle.run.identity import Identity
 
 if TYPE_CHECKING:
     from treadle.parallel.models import Trainer
 
 # docs/compatibility.md describes the format, and how it may change.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class DamagedError(InputError):
     pass
 
 
-class State(BaseModel):
+class State(Pins):
     format_version: int = FORMAT_VERSION
     step: int = 0
     position: int = 0
     """The number of rows taken, over all epochs."""
     num_tokens: int = 0
     export_dtype: StoredDType | None = None
-    hub_commits: dict[str, str] = {}
     identity: Identity
 
 
 def save_checkpoint(run: Path, state: State, trainer: "Trainer", source: Source) -> Path:
     path = run / "checkpoints" / f"step-{state.step:06}"
-    with writing_folder(path, replacing=lambda _: True) as partial:
+    previous = next(reversed(kept_checkpoints(run).values()), None)
+    with writing_folder(path, replacing=lambda _: True, like=previous) as partial:
         trainer.save_state(partial)
         if source.has_adapters:
-            write_base(partial / "adapter", source.base_name)
+            write_base(partial / "adapter", source.base)
         source.write_files(partial)
         (partial / STATE).write_text(state.model_dump_json(indent=2) + "\n", "utf-8")
         write_checksums(partial)
@@ -54,12 +55,35 @@ def save_checkpoint(run: Path, state: State, trainer: "Trainer", source: Source)
     return path
 
 
-def read_checkpoint(path: Path) -> State:
+def _stored_state(checkpoint: Path) -> dict[str, Any]:
+    """Unchecked, and in the current format if it was in an earlier one."""
     content = {}
-    with suppress(OSError, InputError):
-        content = parse_object((path / STATE).read_bytes(), STATE)
+    with naming(f"cannot read {checkpoint / STATE}"), suppress(FileNotFoundError, InputError):
+        content = parse_object((checkpoint / STATE).read_bytes(), STATE)
+    if content.get("format_version") == 2 and isinstance(identity := content.get("identity"), dict):
+        digests = {
+            k: f"{format2.PREFIX}{identity[k]}" for k in ("model", "adapter") if identity.get(k)
+        }
+        # The lock file is made at a run's first start, and never written to.
+        first = min(p.stat().st_mtime for p in (checkpoint, *checkpoint.parents[1].glob(LOCK)))
+        content |= {"format_version": 3, "identity": identity | digests}
+        content |= {"began": datetime.fromtimestamp(first), "began_in_format_2": True}
+    return content
+
+
+def stored_pins(run: Path) -> Pins:
+    """Those of the newest checkpoint whose state is sound, or else new ones."""
+    for checkpoint in reversed(kept_checkpoints(run).values()):
+        if not find_damage(checkpoint, STATE, only_required=True):
+            with suppress(ValidationError):
+                return Pins.model_validate(_stored_state(checkpoint))
+    return Pins()
+
+
+def read_checkpoint(path: Path) -> State:
+    content = _stored_state(path)
     version = content.get("format_version", FORMAT_VERSION)
-    other = f"has format version {version}, and this treadle reads version {FORMAT_VERSION}"
+    other = f"has format version {version}, and this treadle reads versions 2 to {FORMAT_VERSION}"
     # The checksums come first, since the version is as easily damaged as any other byte.
     if damage := find_damage(path, STATE):
         also = f"; it {other}" * (version != FORMAT_VERSION)
@@ -87,24 +111,3 @@ def latest_checkpoint(run: Path) -> tuple[Path, State] | None:
     if damaged:
         raise InputError(f"{'; '.join(damaged)}; there is no other to use")
     return None
-
-
-def export_checkpoint(
-    checkpoint: Path, folder: Path, dtype: StoredDType | None, *, again: bool = False
-) -> None:
-    """Writes the model, merged, as transformers loads it. `again` replaces an earlier export."""
-    from treadle import engine
-
-    with writing_folder(folder, replacing=is_model_file if again else None) as partial:
-        engine.export_checkpoint(checkpoint, partial, dtype=dtype)
-        Source(checkpoint.absolute()).write_files(partial)
-
-
-def export_adapter(checkpoint: Path, folder: Path, *, again: bool = False) -> None:
-    """Writes the adapter, as peft loads it."""
-    if not is_adapter(checkpoint / "adapter"):
-        raise InputError(f"the checkpoint {checkpoint} has no adapter: its run did not use LoRA")
-    with writing_folder(folder, replacing=is_model_file if again else None) as partial:
-        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-            shutil.copyfile(checkpoint / "adapter" / name, partial / name)
-        Source(checkpoint.absolute()).write_files(partial)

@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from treadle.errors import InputError
+from treadle.errors import InputError, naming
 from treadle.files import parse_object
 
 NAME = "checksums.json"
@@ -31,27 +31,30 @@ def write_checksums(folder: Path) -> None:
     (folder / NAME).write_text(json.dumps({_HASH: listed}, indent=2) + "\n")
 
 
-def find_damage(folder: Path, required: str) -> str | None:
-    """What is wrong with the first bad file, if any. One named `required` must be listed."""
+def find_damage(folder: Path, required: str, *, only_required: bool = False) -> str | None:
+    """What is wrong with the first bad file, if any. One named `required` must be listed.
+
+    A file that is there and cannot be read may be sound, so that is an error and no damage.
+    """
 
     def check(name: str) -> str | None:
         if name.startswith("/") or ".." in PurePosixPath(name).parts:
             return f"{NAME} points outside its folder, to {name}"
-        try:
+        with naming(f"cannot read {folder / name}"):
             if not (folder / name).is_file():
                 return f"{name} is missing"
             same = _checksum(folder / name) == listed[name]
-        except OSError as error:
-            return f"{name} cannot be read: {error.strerror}"
         return None if same else f"{name} is not as it was written"
 
+    with naming(f"cannot read {folder / NAME}"):
+        if not (folder / NAME).is_file():
+            return f"{NAME} is missing"
+        data = (folder / NAME).read_bytes()
     try:
-        listed: Any = parse_object((folder / NAME).read_bytes(), NAME).get(_HASH)
-    except OSError as error:
-        return f"{NAME} cannot be read: {error.strerror}"
+        listed: Any = parse_object(data, NAME).get(_HASH)
     except InputError as error:
         return str(error)
     if not isinstance(listed, dict) or required not in listed:
         return f"{NAME} is not as it was written"
     with ThreadPoolExecutor(_THREADS) as pool:
-        return next(filter(None, pool.map(check, listed)), None)
+        return next(filter(None, pool.map(check, [required] if only_required else listed)), None)

@@ -5,9 +5,9 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from treadle.errors import InputError, naming
 from treadle.files import json_line, remove_leftovers, sync, writing_file
@@ -18,13 +18,13 @@ LOCK = "treadle.lock"  # It stays when the run ends, and so also marks the folde
 LOGS = ("metrics.jsonl", "samples.jsonl")
 _WHOLE_LINE = re.compile(rb'\{"step": (\d+),.*\}\n')
 
-_locks: list[IO[str]] = []
+_locks: list[int] = []
 
 
 def _close_locks() -> None:
     """A reward function's forked process could outlive the run, and would keep the folder shut."""
-    for lock in _locks:
-        lock.close()
+    while _locks:
+        os.close(_locks.pop())
 
 
 os.register_at_fork(after_in_child=_close_locks)
@@ -43,24 +43,37 @@ def check_output(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder if need be. The system drops the lock however the process ends."""
-    with naming(f"cannot write output {folder}"):
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / LOCK).open("a")
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"output {folder} is in use by another run") from None
-        except OSError as error:
-            note(f"warning: nothing keeps a second run out of {folder}: {error.strerror}")
-        _locks.append(lock)
-        try:
-            remove_leftovers(folder)
-            remove_leftovers(folder / "checkpoints")
-            yield
-        finally:
-            _locks.remove(lock)
+    """Makes the folder if need be. The system drops the locks however the process ends.
+
+    The file's lock reaches other hosts, and the folder's own still holds if the file is deleted.
+    """
+    with ExitStack() as stack:
+        with naming(f"cannot write output {folder}"):
+            folder.mkdir(parents=True, exist_ok=True)
+            places = ((folder, os.O_RDONLY), (folder / LOCK, os.O_WRONLY | os.O_CREAT))
+            failures = [_lock(os.open(path, flags, 0o666), stack) for path, flags in places]
+        if any(isinstance(failure, BlockingIOError) for failure in failures):
+            raise InputError(f"output {folder} is in use by another run")
+        if all(failures):
+            note(f"warning: nothing keeps a second run out of {folder}: {failures[-1]}")
+        remove_leftovers(folder)
+        remove_leftovers(folder / "checkpoints")
+        yield
+
+
+def _lock(descriptor: int, stack: ExitStack) -> OSError | None:
+    def release() -> None:
+        if descriptor in _locks:
+            _locks.remove(descriptor)
+            os.close(descriptor)
+
+    _locks.append(descriptor)
+    stack.callback(release)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error
+    return None
 
 
 def append_log(path: Path, step: int, records: Iterable[dict[str, Any]]) -> None:

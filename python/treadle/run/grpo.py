@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from typing import Any
 
 from treadle import engine
+from treadle.data.columns import IGNORE
 from treadle.data.rows import Rows
 from treadle.data.sets import Prompts
 from treadle.errors import InputError
 from treadle.model.source import Source
 from treadle.recipe import Recipe
-from treadle.rewards.calls import Rewards, TrainerState
+from treadle.rewards.calls import Rewards
+from treadle.rewards.runners import TrainerState
 from treadle.roles.actor import Actor
 from treadle.roles.launch import Pools
 from treadle.roles.placement import Placement
@@ -30,6 +33,7 @@ class Grpo:
         self.data = Prompts.for_run(recipe, rows, source)
         self._held_out = Prompts.for_run(recipe, eval_rows, source) if eval_rows else None
         self._rewards = Rewards.for_run(recipe, source, self.data, self._held_out)
+        self.reward_code: str | None = self._rewards.digest
         self._loss = engine.GrpoLoss(
             loss_type=grpo.loss_type,
             temperature=grpo.temperature,
@@ -46,7 +50,8 @@ class Grpo:
 
     @contextmanager
     def running(self, actor: Actor) -> Iterator[None]:
-        with Placement(self._recipe, self._source, actor, self._pools) as placement:
+        placed = Placement(self._recipe, self._source, actor, self._pools)
+        with closing(self._rewards), placed as placement:
             self._actor, self._placement = actor, placement
             timeline = actor.timeline
             self._stream = Stream(self._recipe, self._source, self._rewards, placement, timeline)
@@ -59,7 +64,7 @@ class Grpo:
         with self._actor.stop.saving_on(InputError, step):
             for batch in (first, *itertools.islice(batches, self._recipe.grpo.max_staleness)):
                 if batch.step not in self._issued:
-                    prompts = [self.data.at(row) for row in batch.rows]
+                    prompts = [prompt for row in batch.rows for prompt in self.data.at(row)]
                     self._issued[batch.step] = self._stream.issue(prompts, batch.step, batch.state)
         samples = self._issued.pop(step)
         updates = self._placement.beside_rewards(step, lambda: self._learn(step, samples, lr))
@@ -72,7 +77,10 @@ class Grpo:
             metrics["restarts"] = self._placement.take_restarts()
         lines = grpo_logs.samples(self._source, samples, stats)
         tokens = sum(len(line["prompt_ids"]) + len(line["completion_ids"]) for line in lines)
-        return StepResult(updates, tokens, metrics, lines)
+        short = min(lines, key=lambda line: len(line["prompt_ids"]) + len(line["completion_ids"]))
+        prompt, answer = short["prompt_ids"], short["completion_ids"]
+        probe = engine.Example(prompt + answer, [IGNORE] * len(prompt) + answer)
+        return StepResult(updates, tokens, metrics, probe, _idle(lines, updates), lines)
 
     def _measures_gap(self, step: int) -> bool:
         return step == 1 or step % self._recipe.grpo.logprob_gap_every == 0
@@ -96,7 +104,7 @@ class Grpo:
                     with span("actor_training", step, ACTOR, micro_batch=micro.turn.micro_batch):
                         self._advantages(together)
                         with span("peft_train_step", step, ACTOR):
-                            groups = micro.groups[part]
+                            groups = _without_stale_routing(micro.groups[part], actor.model.version)
                             actor.forward_backward_grpo(
                                 groups, self._loss, measure_gap=gap, last=last
                             )
@@ -128,6 +136,25 @@ class Grpo:
             weights=grpo.reward_weights,
             scale_rewards=grpo.scale_rewards,
         )
+
+
+def _idle(samples: list[dict[str, Any]], updates: list[engine.StepStats]) -> str | None:
+    if all(sample["reward"] is None for sample in samples):
+        return "grpo.reward gave None for every completion"
+    if all(update.skipped == "no_targets" for update in updates):
+        return (
+            "every completion was cut off, and grpo.mask_truncated_completions masks those; "
+            "raise grpo.max_completion_length"
+        )
+    return None
+
+
+def _without_stale_routing(groups: list[engine.Group], version: int) -> list[engine.Group]:
+    """A replay makes up for a sampler that rounds differently. Newer weights choose anew."""
+    for group in groups:
+        if group.weight_version != version:
+            group.routing = b""
+    return groups
 
 
 def _mini_batches(

@@ -82,7 +82,7 @@ def samples(
             {
                 "prompt": prompt.content,
                 "prompt_ids": prompt.ids,
-                "completion": source.decode(completion.ids),
+                "completion": prompt.opened + source.completion_text(completion.ids),
                 "completion_ids": completion.ids,
                 "logprobs": completion.logprobs,
                 "finish_reason": completion.finish_reason,

@@ -1,7 +1,5 @@
 """What must stay the same when a run resumes. Checkpoints store it, so no meaning may change."""
 
-import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +8,8 @@ from pydantic import BaseModel, Field
 from treadle.data.sets import Dataset
 from treadle.data.tasks import TASK_PREFIX
 from treadle.errors import InputError
+from treadle.model import format2
+from treadle.model.digest import digest_of
 from treadle.model.source import Source
 from treadle.progress import note
 from treadle.recipe import LoraSettings, Recipe
@@ -51,6 +51,7 @@ def identify(
     )
     if not stored:
         return identity
+    stored = _with_full_digests(stored, identity, source)
     for name, field in Identity.model_fields.items():
         if name == "inputs" or getattr(stored, name) == getattr(identity, name):
             continue
@@ -63,18 +64,30 @@ def identify(
             other_way = f", set model.path={newest} to go on without it"
         raise InputError(
             f"the run in {run} began with a different {field.title}; "
-            f"restore it to resume{other_way}, or choose another output"
+            f"restore it to resume{other_way}, choose another output, "
+            "or add --overwrite to start afresh"
         )
     return identity
+
+
+def _with_full_digests(stored: Identity, now: Identity, source: Source) -> Identity:
+    """A digest of format 2 gives way to the new one if the files still match it."""
+    stored = stored.model_copy()
+    if stored.model != now.model and stored.model.startswith(format2.PREFIX):
+        folder = None if source.random else source.folder
+        if stored.model == format2.sampled_digest([source.config, source.random], folder):
+            stored.model = now.model
+    is_other = now.adapter and stored.adapter != now.adapter
+    if is_other and stored.adapter == format2.sampled_digest(None, source.adapter):
+        stored.adapter = now.adapter
+    return stored
 
 
 def _inputs(recipe: Recipe, source: Source, data: Dataset[Any]) -> str:
     path = recipe.data.path
     rows = path if path.startswith(TASK_PREFIX) else data.rows.digest().hex()
     parts = [rows, source.encoding_fingerprint(), recipe.data.assistant_only_loss]
-    return hashlib.sha256(
-        json.dumps([*parts, recipe.data.columns], sort_keys=True).encode()
-    ).hexdigest()
+    return digest_of([*parts, recipe.data.model_dump()["columns"]])
 
 
 def _adapter(recipe: Recipe, source: Source, stored: Identity | None) -> str | None:

@@ -9,23 +9,25 @@ from typing import Any, NoReturn
 
 from treadle import engine
 from treadle.errors import InputError, RankError, WorkerError, naming
-from treadle.files import remove_folder, writing_file
+from treadle.files import remove_folder
+from treadle.model.folders import CONFIG
 from treadle.model.source import Source
 from treadle.model.weights import Weights
 from treadle.parallel.models import Model, Trainer
 from treadle.parallel.team import Team
 from treadle.progress import note, progress
 from treadle.recipe import Recipe
-from treadle.recipe_file import recipe_text, stored_settings
 from treadle.report.page import Report
-from treadle.rewards.calls import TrainerState
+from treadle.rewards.runners import TrainerState
 from treadle.roles.actor import Actor
 from treadle.run import checkpoints, folder
 from treadle.run.board import Board
 from treadle.run.checkpoints import State
+from treadle.run.health import DivergedError, Health, IdleError
+from treadle.run.history import Change, History
 from treadle.run.identity import identify
 from treadle.run.shelf import Shelf
-from treadle.run.task import Batch, Task, mean
+from treadle.run.task import Batch, StepResult, Task, mean
 from treadle.run.timeline import CONTROLLER, Timeline
 from treadle.stopping import StepGivenUpError, Stop
 
@@ -33,17 +35,24 @@ _SKIP_REASONS = {
     "no_targets": "it has no target tokens",
     "non_finite": "its loss or gradient is not finite",
 }
-_MOST_DIVERGED = 10
 
 
 class Loop:
     def __init__(
-        self, recipe: Recipe, source: Source, task: Task, team: Team, keep_bytes: int, stop: Stop
+        self,
+        recipe: Recipe,
+        history: History,
+        source: Source,
+        task: Task,
+        team: Team,
+        keep_bytes: int,
+        stop: Stop,
     ) -> None:
-        self._keep_bytes, self._diverged = keep_bytes, 0
+        self._keep_bytes, self._history = keep_bytes, history
         self._recipe, self._source, self._task, self._team = recipe, source, task, team
         self._output, self._stop, settings = Path(recipe.output), stop, recipe.train
-        checkpoint, self._state = self._resume()
+        checkpoint, self._state, self._changes = self._resume()
+        self._health = Health(has_learned=checkpoint is not None)
         self._shelf = Shelf(self._output, checkpoint, self._state.step)
         self._page = Report(self._output)
         self._state.export_dtype = recipe.model.export_dtype
@@ -53,7 +62,7 @@ class Loop:
         if self._steps < (done := self._state.step):
             raise InputError(
                 f"train.steps={self._steps}, but the run in {self._output} is at step {done}; "
-                "raise train.steps, or choose another output"
+                "raise train.steps, choose another output, or add --overwrite to start afresh"
             )
 
     @property
@@ -62,46 +71,72 @@ class Loop:
         state = self._state
         return self._recipe.train.steps or state.step + self._order.batches_left(state.position)
 
-    def _resume(self) -> tuple[Path | None, State]:
-        output, data = self._output, self._task.data
-        latest = checkpoints.latest_checkpoint(output)
-        if not latest and (output / "model").exists():
+    def _resume(self) -> tuple[Path | None, State, dict[str, Change]]:
+        recipe, source, output = self._recipe, self._source, self._output
+        checkpoint, stored = checkpoints.latest_checkpoint(output) or (None, None)
+        if not stored and (output / "model" / CONFIG).exists():
             raise InputError(
-                f"{output} holds a trained model but no checkpoint to resume; choose another output"
+                f"{output} holds a trained model but no checkpoint to resume; "
+                "choose another output, or add --overwrite to start afresh"
             )
-        identity = identify(self._recipe, self._source, data, latest and latest[1].identity)
-        return latest or (None, State(identity=identity, hub_commits=self._source.commits))
+        identity = identify(recipe, source, self._task.data, stored.identity if stored else None)
+        changes = self._history.changes(recipe, self._task.reward_code)
+        if (
+            stored
+            and not source.stands_in
+            and stored.identity.inputs not in (None, identity.inputs)
+        ):
+            digests = (stored.identity.inputs or "", identity.inputs or "")
+            changes["the tokenizer, template or columns"] = (digests[0][:8], digests[1][:8])
+        elif stored and source.stands_in:
+            identity.inputs = stored.identity.inputs
+        counts = stored.model_dump(include={"step", "position", "num_tokens"}) if stored else {}
+        return checkpoint, State(**counts, **source.pins.model_dump(), identity=identity), changes
 
     def finish(self) -> Path | None:
         """Takes the remaining steps and returns the last checkpoint, or None if it was stopped."""
         state, output = self._state, self._output
         unevaluated = self._unevaluated()
+        if state.step == self._steps:
+            self._history.refuse_late_changes(self._changes)
         if state.step == self._steps and not unevaluated:
             note(f"{output} is already at step {state.step}; nothing is left to train")
-            self._name_idle_changes()
             self._rewind()  # The last start may have been killed just after it saved.
             self._report()
             return self._shelf.newest
         model, trainer = self._start()
-        with writing_file(output / "recipe.yaml") as file:
-            file.write(recipe_text(self._recipe.model_copy(update={"output": "."})))
+        first = state.step
+        take_back = self._history.record(self._recipe, first, self._changes, self._task.reward_code)
         actor = Actor(model, trainer, self._rewind(), self._stored_weights, self._stop)
-        with self._task.running(actor):
-            self._stop.cancel = model.shared.local.cancel
-            self._stop.defer()
-            with suppress(StepGivenUpError):
-                if unevaluated:
-                    self._evaluate_late(actor.timeline, unevaluated)
-                self._take_steps(actor)
-            if failure := self._stop.failure:
-                self._end_with(failure, actor)
-            if state.step > self._shelf.step:
-                self._save(actor)
+        try:
+            self._train(actor, unevaluated)
+        except DivergedError as error:
+            if self._shelf.step == first:
+                take_back()  # No stored weights come of those settings.
+            kept = f". The run resumes from step {self._shelf.step}" * bool(self._shelf.step)
+            raise InputError(f"{error}{kept}") from None
         self._stop.cancel = None
         if not self._stop.requested:
             return self._shelf.newest
         note(f"stopped after step {state.step} of {self._steps}; the same command resumes the run")
         return None
+
+    def _train(self, actor: Actor, unevaluated: dict[str, Any] | None) -> None:
+        with self._task.running(actor):
+            self._stop.cancel = actor.model.shared.local.cancel
+            self._stop.defer()
+            try:
+                if unevaluated:
+                    self._evaluate_late(actor.timeline, unevaluated)
+                self._take_steps(actor)
+            except StepGivenUpError:
+                pass
+            except IdleError as error:
+                self._end_with(error, actor)
+            if failure := self._stop.failure:
+                self._end_with(failure, actor)
+            if self._state.step > self._shelf.step:
+                self._save(actor)
 
     def _end_with(self, failure: InputError | WorkerError, actor: Actor) -> NoReturn:
         if self._state.step > self._shelf.step:
@@ -110,12 +145,6 @@ class Loop:
         step = self._shelf.step
         kept = f". The run is saved at step {step}, and resumes if its data stays the same"
         raise type(failure)(f"{failure}{kept * bool(step)}") from failure.__cause__
-
-    def _name_idle_changes(self) -> None:
-        now, stored = self._recipe.by_key(), stored_settings(self._output)
-        changed = [key for key in stored if stored[key] != now[key] and key != "model.export_dtype"]
-        if changed:
-            note(f"the change of {', '.join(changed)} has no effect; raise train.steps to go on")
 
     def _unevaluated(self) -> dict[str, Any] | None:
         """The metrics of the checkpoint's step, if a stop came before its evaluation ended."""
@@ -140,25 +169,16 @@ class Loop:
         with progress("step", self._steps, state.step) as display:
             while state.step < self._steps and not self._stop.requested:
                 with naming(f"step {state.step + 1}"):
-                    metrics, samples = self._step(actor)
+                    metrics, result = self._step(actor)
                 actor.timeline.write(state.step)
-                folder.append_log(output / "samples.jsonl", state.step, samples)
+                folder.append_log(output / "samples.jsonl", state.step, result.samples)
                 folder.append_log(output / "metrics.jsonl", state.step, [metrics])
                 board.add(state.step, metrics)
                 status = _show(metrics, ["loss" if recipe.task == "sft" else "reward"])
                 display.update(state.step, metrics["step_tokens"], status, self._steps)
-                self._count_divergence(metrics)
+                self._health.observe(result, metrics, state.step, is_last=state.step == self._steps)
                 if self._is_due(recipe.train.save_every):
                     self._save(actor)
-
-    def _count_divergence(self, metrics: dict[str, Any]) -> None:
-        self._diverged = self._diverged + 1 if metrics.get("skipped") == "non_finite" else 0
-        if self._diverged == _MOST_DIVERGED:
-            raise InputError(
-                f"the loss or gradient was not finite in {_MOST_DIVERGED} steps in a row, up to "
-                f"step {self._state.step}; lower optimizer.lr, and remove the checkpoints that "
-                "follow the last good step"
-            )
 
     def _rewind(self) -> Timeline:
         """Cuts the logs and the trace back to the checkpoint's step."""
@@ -167,11 +187,14 @@ class Loop:
 
     def _save(self, actor: Actor) -> None:
         output, state = self._output, self._state
+        if not self._health.has_learned:
+            return  # The run then starts over, once its cause is mended.
         with actor.timeline.span("save", state.step):
+            self._health.require_sound(actor.model, state.step)
             folder.sync_logs(output)
             saved = checkpoints.save_checkpoint(output, state, actor.trainer, self._source)
         # These weights may be ruined, and an older checkpoint the only way back.
-        is_suspect = self._diverged or self._stop.failure
+        is_suspect = self._health.is_suspect or self._stop.failure
         self._shelf.add(
             saved, state.step, None if is_suspect else self._recipe.train.save_total_limit
         )
@@ -227,10 +250,10 @@ class Loop:
                 base, self._team, dtype=recipe.model.dtype, seed=recipe.train.seed
             )
             note(f"the adapter's base has random weights, which are kept in {base}")
-        elif recipe.model.config:
+        elif source.base.config:
             note(
-                f"the adapter's base, {source.base_name}, lacks the changes in model.config; "
-                "repeat them wherever adapter/ is loaded"
+                "adapter/ keeps the changes in model.config, which treadle applies and peft does "
+                "not; elsewhere, repeat them or load model/"
             )
 
     def _is_due(self, every: int) -> bool:
@@ -261,7 +284,7 @@ class Loop:
         note(f"after {state.step} steps: {_show(metrics, list(metrics))}")
         return metrics
 
-    def _step(self, actor: Actor) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    def _step(self, actor: Actor) -> tuple[dict[str, Any], StepResult]:
         state, settings, optimizer = self._state, self._recipe.train, self._recipe.optimizer
         timeline, step, first = actor.timeline, state.step + 1, not state.step
         initial = self._evaluate(timeline, "initial_") if settings.eval_on_start and first else {}
@@ -306,7 +329,7 @@ class Loop:
                 metrics |= self._evaluate(timeline)
             except StepGivenUpError:
                 note(f"after {state.step} steps: the evaluation is left until the run resumes")
-        return metrics, result.samples
+        return metrics, result
 
     def _account_for_time(
         self, actor: Actor, updates: Sequence[engine.StepStats]

@@ -1,25 +1,23 @@
 """The model that a run began with, which a resumed run can mostly do without."""
 
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from treadle.errors import InputError
-from treadle.model.adapter import is_adapter, read_base
 from treadle.model.source import Source
+from treadle.pins import Pins
 from treadle.progress import note
 from treadle.recipe import Recipe
-from treadle.recipe_file import stored_settings
 from treadle.run import checkpoints
-from treadle.run.contents import kept_checkpoints
-from treadle.run.folder import STATE
 
 
-def open_source(recipe: Recipe) -> Source:
-    """The newest checkpoint stands in if the model has gone, or model.path names a checkpoint."""
+def open_source(recipe: Recipe, stored: Mapping[str, Any], pins: Pins) -> Source:
+    """The newest checkpoint stands in if the model has gone, or model.path names a checkpoint.
+
+    `stored` has the settings of the run that is resumed, if any.
+    """
     run, model = Path(recipe.output), recipe.model
-    if not kept_checkpoints(run):
-        return Source.from_settings(recipe)
-    stored = stored_settings(run)
     same_config = stored.get("model.config") == model.config
     if (
         same_config
@@ -27,25 +25,16 @@ def open_source(recipe: Recipe) -> Source:
         and Path(model.path).parent.resolve() == run.resolve() / "checkpoints"
     ):
         wanted = None if stored["model.path"] == model.path else Path(model.path).name
-        return _stand_in(recipe, "model.path is this run's own checkpoint", wanted)
+        return _stand_in(recipe, pins, "model.path is this run's own checkpoint", wanted)
     try:
-        return Source.from_settings(recipe, _hub_commits(run))
+        return Source.from_settings(recipe, pins)
     except InputError as error:
         if not (same_config and model.path and stored["model.path"] == model.path):
             raise
-        return _stand_in(recipe, str(error))
+        return _stand_in(recipe, pins, str(error))
 
 
-def _hub_commits(run: Path) -> dict[str, str]:
-    """Unchecked: a damaged entry cannot be fetched, or gives a model that is then refused."""
-    for checkpoint in reversed(kept_checkpoints(run).values()):
-        with suppress(OSError, ValueError):
-            state = checkpoints.State.model_validate_json((checkpoint / STATE).read_bytes())
-            return state.hub_commits
-    return {}
-
-
-def _stand_in(recipe: Recipe, reason: str, wanted: str | None = None) -> Source:
+def _stand_in(recipe: Recipe, pins: Pins, reason: str, wanted: str | None = None) -> Source:
     if recipe.grpo.beta > 0:
         raise InputError(
             f"{reason}, and grpo.beta needs the model that the run began with; "
@@ -61,11 +50,8 @@ def _stand_in(recipe: Recipe, reason: str, wanted: str | None = None) -> Source:
         )
     # As a source of random weights, it gives the config and the tokenizer alone.
     model = recipe.model.model_copy(update={"path": str(folder), "config": {}, "init": "random"})
-    source = Source.from_settings(recipe.model_copy(update={"model": model}))
-    source.random, source.stands_in = False, True
-    if is_adapter(adapter := folder / "adapter"):
-        source.base_name = read_base(adapter)
-        if not source.has_adapters:  # model.path was a peft folder.
-            source.tuning.adapter = str(adapter)
+    source = Source.from_settings(recipe.model_copy(update={"model": model}), pins.model_copy())
+    source.stand_in()
+    source.pins = pins
     note(f"{reason}; going on from {folder.name} alone")
     return source

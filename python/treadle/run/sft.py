@@ -3,19 +3,21 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from treadle.data.columns import IGNORE
 from treadle.data.rows import Rows
 from treadle.data.sets import Examples
 from treadle.engine import Example
 from treadle.errors import InputError
 from treadle.model.source import Source
 from treadle.recipe import Recipe
-from treadle.rewards.calls import TrainerState
+from treadle.rewards.runners import TrainerState
 from treadle.roles.actor import Actor
 from treadle.run.task import Batch, StepResult
 
 
 class Sft:
     eval_metric = "eval_loss"
+    reward_code: str | None = None
 
     def __init__(self, recipe: Recipe, source: Source, rows: Rows, eval_rows: Rows | None) -> None:
         self.data = Examples.for_run(recipe, rows, source)
@@ -32,10 +34,14 @@ class Sft:
 
     def step(self, batches: Iterator[Batch], lr: float) -> StepResult:
         with self._actor.stop.saving_on(InputError, (batch := next(batches)).step):
-            examples = [self.data.at(row) for row in batch.rows]
+            examples = [example for row in batch.rows for example in self.data.at(row)]
         self._actor.forward_backward(examples)
         update = self._actor.optim_step(lr)
-        return StepResult([update], update.tokens, {"step_target_tokens": update.target_tokens})
+        by_length = sorted(examples, key=lambda example: len(example.ids))
+        probe = next((each for each in by_length if {*each.labels[1:]} - {IGNORE}), None)
+        idle = None if probe else "the labels of their rows mask every token"
+        metrics = {"step_target_tokens": update.target_tokens}
+        return StepResult([update], update.tokens, metrics, probe, idle)
 
     def evaluate(self, state: TrainerState) -> float | None:
         assert self._held_out

@@ -13,7 +13,8 @@ from treadle.engine import Group
 from treadle.errors import InputError
 from treadle.model.source import Source
 from treadle.recipe import Recipe
-from treadle.rewards.calls import Rewards, Scores, TrainerState
+from treadle.rewards.calls import Rewards, Scores
+from treadle.rewards.runners import TrainerState
 from treadle.roles.parts import STREAMED_PIECES
 from treadle.roles.placement import LogProbs, Placement, Turn
 from treadle.run.sampling import sampling_options

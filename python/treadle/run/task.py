@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any, Protocol
 
 from treadle.data.sets import Dataset
-from treadle.engine import StepStats
-from treadle.rewards.calls import TrainerState
+from treadle.engine import Example, StepStats
+from treadle.rewards.runners import TrainerState
 from treadle.roles.actor import Actor
 
 
@@ -30,11 +30,17 @@ class StepResult:
     updates: Sequence[StepStats]
     tokens: int
     metrics: dict[str, Any]
+    probe: Example | None
+    """A short row of the step's that has a target."""
+    idle: str | None
+    """Why the step had nothing to learn from, if so."""
     samples: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Task(Protocol):
     eval_metric: str
+    reward_code: str | None
+    """A digest of it."""
 
     @property
     def data(self) -> Dataset[Any]: ...

@@ -23,6 +23,8 @@ from tiny_models import (
 )
 from treadle import _engine
 
+SHARED = [f"shared_experts.{name}_proj" for name in ("gate", "up", "down")]
+
 
 def with_lora(folder, dtype="float32", **lora):
     tuning = _engine.Tuning(lora=_engine.Lora(**({"rank": 3, "alpha": 5} | lora)))
@@ -105,6 +107,13 @@ def test_grpo_has_no_gap_and_the_base_is_its_reference(family, dtype, tmp_path):
                 "alpha_pattern": {"v_proj": 3},
             },
         ),
+        (
+            "qwen2",
+            {
+                "target_modules": "all-linear",
+                "alpha_pattern": {"v_proj": 30, "0.self_attn.v_proj": 1, r".*\.1\..*": 12},
+            },
+        ),
         ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True}),
         ("qwen3-moe", {"target_modules": "all-linear"}),
         ("glm", {"target_modules": ["kv_b_proj", "wk", "gate_proj", "up_proj", "down_proj"]}),
@@ -116,12 +125,28 @@ def test_an_adapter_made_by_peft_loads_and_goes_back(family, settings, tmp_path)
     config = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **settings)
     theirs = peft.get_peft_model(reload_in_transformers(tmp_path), config).eval()
     theirs.save_pretrained(tmp_path / "theirs")
+    # peft sorts the patterns as it saves, and reads them in the order of the file.
+    file = tmp_path / "theirs/adapter_config.json"
+    kept = {"alpha_pattern": config.alpha_pattern, "init_lora_weights": "nora"}
+    file.write_text(json.dumps(json.loads(file.read_text()) | kept))
     model = load(tmp_path, tuning=_engine.Tuning(adapter=tmp_path / "theirs"))
     assert_scores_match(theirs, model)
 
     train(_engine.Trainer(model))
     model.save_adapters(tmp_path / "ours")
     assert_scores_match(in_peft(tmp_path, tmp_path / "ours"), model)
+    assert "_pattern" not in (tmp_path / "ours/adapter_config.json").read_text()
+
+
+@pytest.mark.parametrize("targets", [[], ["o_proj", "mlp.up_proj", "mlp.gate_proj", *SHARED]])
+@pytest.mark.parametrize("family", ["deepseek", "glm"])
+def test_peft_loads_an_adapter_with_many_targets_beside_experts(family, targets, tmp_path):
+    deeper = {"num_hidden_layers": 6} | ({"indexer_types": ["full"] * 6} if family == "glm" else {})
+    make_peer(family, **deeper).save_pretrained(tmp_path)
+    model = with_lora(tmp_path, targets=targets)
+    train(_engine.Trainer(model))
+    model.save_adapters(tmp_path / "adapter")
+    assert_scores_match(in_peft(tmp_path, tmp_path / "adapter"), model)
 
 
 def test_only_adapters_change_or_have_state(tmp_path):

@@ -1,0 +1,64 @@
+"""A model's config.json, and the changes that model.config makes to it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+# The keys that do not change what a model computes.
+METADATA = {
+    *("bos_token_id", "eos_token_id", "pad_token_id", "architectures", "max_position_embeddings"),
+    *("dtype", "torch_dtype", "use_cache", "transformers_version", "_name_or_path", "auto_map"),
+    "transformers_weights",
+}
+_ROPE_TYPE = ("rope_type", "type")
+
+
+def merged(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings are merged key by key, and null removes a key from one."""
+    config, changes = copy.deepcopy(dict(stored)), dict(changes)
+    _change_rope(config, changes)
+    return config | {key: _merged(config.get(key), value) for key, value in changes.items()}
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict) and new):
+        return new
+    both = old | {key: _merged(old.get(key), value) for key, value in new.items()}
+    return {key: value for key, value in both.items() if key not in new or value is not None}
+
+
+def _change_rope(config: dict[str, Any], changes: dict[str, Any]) -> None:
+    """Newer configs keep in rope_parameters what older ones have in rope_scaling and rope_theta.
+
+    Takes a change under any of those names out of `changes`, and makes it where it counts.
+    """
+    names = ("rope_scaling", "rope_parameters")
+    home = next((name for name in names if config.get(name)), None)
+    if home is None or not isinstance(rope := config[home], dict):
+        return
+    for name in names:
+        if name not in changes or not isinstance(changes[name], dict | None):
+            continue
+        change = changes.pop(name) or {"rope_type": "default"}
+        if _rope_type(change) not in (None, _rope_type(rope)):  # The old type's keys go with it.
+            rope = {key: rope[key] for key in rope.keys() & {"rope_theta"}}
+        rope = _merged(rope, change)
+    if "rope_theta" in changes and (home == "rope_parameters" or "rope_theta" in rope):
+        rope["rope_theta"] = changes.pop("rope_theta")
+    config[home] = rope
+
+
+def _rope_type(rope: Mapping[str, Any]) -> Any:
+    return next((rope[key] for key in _ROPE_TYPE if key in rope), None)
+
+
+def context_length(config: Mapping[str, Any]) -> int | None:
+    """The longest sequence that the model is made for, if its config says."""
+    stated = config.get("max_position_embeddings")
+    if not isinstance(stated, int | float) or stated < 1:
+        return None
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if _rope_type(rope) not in ("linear", "yarn"):
+        return int(stated)
+    original = rope.get("original_max_position_embeddings") or stated
+    return int(max(stated, original * (rope.get("factor") or 1)))
