@@ -22,7 +22,7 @@ def hub(cli, monkeypatch):
 
 def test_only_the_files_that_transformers_would_load_are_fetched(hub):
     index = "model.safetensors.index.json"
-    files = dict.fromkeys(["config.json", "a.safetensors", "other.safetensors"], "{}")
+    files = {"config.json": "{}", "a.safetensors": "a", "other.safetensors": "other"}
     files |= {"pytorch_model.bin": "", "modeling.py": ""}
     files[index] = json.dumps({"weight_map": {"x": "a.safetensors", "y": "pytorch_model.bin"}})
     hub.commit("owner/name", files)

@@ -277,7 +277,7 @@ def test_a_users_gpu_is_a_file(cli):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("cluster.gpu=v100", "a100, gb200, h100, h200, l4, rtx4090, rtx5090 or a .yaml file"),
+        ("cluster.gpu=v100", "a100-40, a100-80, gb200, h100, h200, l4, rtx4090, rtx5090 or a"),
         ("cluster.gpu=absent.yaml", "absent.yaml: No such file"),
         ("model.dtype=float32", "no tflops for model.dtype=float32"),
         ("data.path=a**b.jsonl", "data.path: "),

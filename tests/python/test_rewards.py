@@ -101,7 +101,8 @@ def test_a_bad_result_names_the_function_and_the_sample(cli, body, message):
         ("def", "__import__('collections').deque(__import__('itertools').count(), 0)"),
         (
             "def",
-            "__import__('concurrent.futures').futures.ThreadPoolExecutor().submit(time.sleep, 600).result()",
+            "__import__('concurrent.futures').futures.ThreadPoolExecutor()"
+            ".submit(time.sleep, 600).result()",
         ),
         ("def", "re.match('(a+)+$', 'a' * 99 + 'b')"),
         ("async def", "await asyncio.sleep(600)"),
@@ -353,7 +354,7 @@ def test_a_result_from_after_the_deadline_is_not_used_and_no_sample_is_blamed(cl
     source = Source(config=LLAMA)
     (prompt,) = Prompts(write_jsonl("rows.jsonl", [{"prompt": "a"}]), source)
     rewards = Rewards("rewards.py:slow" if named else own["slow"], source, timeout=0.5)
-    with pytest.raises(InputError, match="timed out after 0.5 s.*slow overall") as error:
+    with pytest.raises(InputError, match=r"timed out after 0\.5 s.*slow overall") as error:
         rewards.score([prompt], [Group(prompt.ids, [Completion([1])] * 8)])
     assert "sample" not in str(error.value)
 

@@ -189,6 +189,13 @@ def test_a_sampler_with_another_tp_has_its_expert_choices_replayed(cli, monkeypa
     assert_sampled_by_the_actors_very_weights()
 
 
+def test_a_samplers_expert_choices_are_not_replayed_once_the_weights_have_moved(cli):
+    recipe("glm", mini_batch_size=1, num_iterations=2)
+    train(cli, "output=alone", "train.steps=1")
+    train(cli, APART, "rollout.tp=2", "train.steps=1")
+    assert_same_run()
+
+
 def test_a_sync_that_lacks_a_bucket_is_an_error(cli, monkeypatch):
     spy(monkeypatch, weight_sync.Outlet, "send", lambda outlet, _: outlet._sizes.pop())
     assert "rollout: " in cli.refused("train", recipe(), APART)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from processes import PATIENCE, children, is_running, job, listening_hosts
 from treadle import engine
 from treadle.errors import InputError, RankError
-from treadle.parallel import cores, crew, seat
+from treadle.parallel import cores, crew, seat, secret
 from treadle.parallel.team import LeaderOnly, Team
 from treadle.recipe import ParallelSettings
 
@@ -161,6 +161,7 @@ def environment(monkeypatch):
     return replace
 
 
+LOOPBACK = "127.0.0.1"
 SRUN = "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_JOB_ID=1"
 
 
@@ -177,6 +178,7 @@ SRUN = "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_JOB_ID=1"
         ),
         (f"{SRUN} SLURM_STEP_NODELIST=n[07-09,12],m1", ("srun", 3, 4, "n07", 20016, False)),
         (f"{SRUN} SLURM_JOB_NODELIST=r[1-2]n[3,4] MASTER_PORT=5", ("srun", 3, 4, "r1n3", 5, False)),
+        (f"{SRUN} SLURM_STEP_NODELIST=n-7 MASTER_ADDR=n-7", ("srun", 3, 4, LOOPBACK, 20016, False)),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 ENVIRONMENT=BATCH", None),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=1", None),
     ],
@@ -217,3 +219,15 @@ def test_a_containers_quota_bounds_the_cores(tmp_path, membership, files, expect
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert cores.cpu_quota(tmp_path / "cgroup", tmp_path) == expected
+
+
+def test_a_ticket_gives_the_secret_only_with_the_users_key(tmp_path, monkeypatch):
+    monkeypatch.delenv("TREADLE_SECRET")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    ticket = secret.new_ticket()
+    shared = secret.secret_of(ticket)
+    assert shared not in (secret.secret_of(secret.new_ticket()), *ticket.split(":"))
+    assert (tmp_path / ".treadle/secret").stat().st_mode & 0o777 == 0o600
+    monkeypatch.setenv("TREADLE_SECRET", "The key of another host.")
+    with pytest.raises(InputError, match="not that of rank 0's"):
+        secret.secret_of(ticket)

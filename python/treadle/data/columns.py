@@ -54,7 +54,7 @@ def _respelt(name: str) -> str:
 
 def header_names(mapping: Mapped) -> set[str]:
     """The folded names by which a table's header is known."""
-    names = {*STARTS, "completion"} - {"query", "conversation"}
+    names = {*STARTS, "completion", "chosen"}
     for given in mapping.values():
         for path in (given, *_fields(given)) if isinstance(given, str) else ():
             names |= {fold(path), fold(path.partition(".")[0])}

@@ -22,6 +22,7 @@ from treadle.errors import InputError, brief
 _EXAMPLES = "text, messages, prompt with completion, or input_ids"
 _PROMPTS = "prompt, messages or input_ids"
 _AS_CHAT = "make a chat of the row with data.columns={user: prompt}"
+_PARTS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](text|type)["']\s*:""")
 _WORD = 20  # A shorter passage may be in its question by chance.
 
 
@@ -248,10 +249,11 @@ def _variables(row: Fields) -> dict[str, Any]:
 
 def _system(row: Fields, messages: list[Message]) -> Message | None:
     """That of a column, unless the chat has it already."""
-    if not (given := [name for name in row.present(SYSTEMS) if row[name] != ""]):
+    if not (given := [name for name in row.present(SYSTEMS) if row[name] not in ("", "[]")]):
         return None
     name = given[0]
-    content = row[name] if isinstance(row[name], list) else row.text(name)  # Bedrock's has parts.
+    has_parts = isinstance(row[name], list) or _PARTS_AS_TEXT.match(row.text(name))  # Bedrock's.
+    content = unpacked(row[name], name) if has_parts else row.text(name)
     (system,) = read_messages([{"role": "system", "content": content}], name)
     row.require_within(given[1:], name, system.content)
     if messages[0].role != "system":

@@ -16,7 +16,7 @@ _RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 _MULTIPLES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "lakh": 5, "crore": 7}
 _MULTIPLES |= {"百": 2, "千": 3, "천": 3} | dict.fromkeys("万萬만", 4) | dict.fromkeys("亿億억", 8)
 
-_DIGITS = r"(?:\d{1,3}(?: \d{3}(?!\d))+(?:[.,]\d+)?|\d+(?:[.,:'’]\d+)*|(?<![\w.])\.\d+)"  # noqa: RUF001
+_DIGITS = r"(?:\d{1,3}(?:\ \d{3}(?!\d))+(?:[.,]\d+)?|\d+(?:[.,:'’]\d+)*|(?<![\w.])\.\d+)"  # noqa: RUF001
 _BRACES = r"\{[^{}]{0,80}(?:\{[^{}]{0,80}\}[^{}]{0,80}){0,4}\}"
 _EXPONENT = rf"(?:{_BRACES}|\([^()]{{0,80}}\)|-?\w+)"
 _TERM = regex.compile(

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "batch/context_share.h"
+#include "kernels/gpu.h"
 #include "ops/attention.h"
 #include "pretend/pretend_device.h"
 #include "rollout/rollout.h"
@@ -176,6 +177,24 @@ TEST(FirstUse, ReplacesAWrongKernelAndThenRecordsNothingThatNeedsTheHost) {
   EXPECT_EQ(sample(model, /*records=*/true), sample(model, /*records=*/false));
   EXPECT_EQ(PretendReplayer::recordings, 0);
   pretend_break(nullptr, false);
+}
+
+TEST(FirstUse, StopsAtTheKernelThatMakesTheDeviceFault) {
+  pretend_fault_at("aten::_flash_attention_forward");
+  const auto check = [] { check_device_kernels(kPretend, "aten", DType::bf16, /*seed=*/3); };
+  EXPECT_THAT(check, testing::ThrowsMessage<InputError>(
+                         testing::HasSubstr("the aten kernel for attention made")));
+  EXPECT_THAT(check, testing::ThrowsMessage<InputError>(testing::HasSubstr("torch cannot run on")));
+  pretend_break(nullptr, false);
+}
+
+TEST(GpuModel, ACardIsRefusedByNameOnlyForWhatItLacks) {
+  const GpuModel turing{"Tesla T4", 75}, ampere{"A100", 80};
+  const auto is_named = testing::ThrowsMessage<InputError>(testing::HasSubstr("Tesla T4 (sm_75)"));
+  EXPECT_THAT([&] { turing.require("aten", DType::bf16); }, is_named);
+  EXPECT_THAT([&] { turing.require("cuda", DType::f32); }, is_named);
+  EXPECT_NO_THROW(turing.require("aten", DType::f32));
+  EXPECT_NO_THROW(ampere.require("cuda", DType::bf16));
 }
 
 }  // namespace
