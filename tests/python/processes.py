@@ -29,6 +29,10 @@ def status(pid, field):
     return re.search(rf"{field}:\s+(\S+)", Path(f"/proc/{pid}/status").read_text())[1]
 
 
+def command_line(pid):
+    return Path(f"/proc/{pid}/cmdline").read_text()
+
+
 def is_running(pid):
     with suppress(OSError):
         return status(pid, "State") != "Z"

@@ -545,8 +545,8 @@ def test_rows_are_whole_up_to_the_models_limit_and_refused_past_it(cli, pack):
 )
 def test_a_huge_row_takes_bounded_memory(override, status):
     sft_recipe([{"text": "a " * (15 << 19)}], model={"path": model_folder("base", LLAMA)})
-    code = "import resource, sys, treadle.cli; status = treadle.cli.main(sys.argv[1:])\n"
-    code += "print(status, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)"
+    code = "import processes, sys, treadle.cli; status = treadle.cli.main(sys.argv[1:])\n"
+    code += "print(status, int(processes.status('self', 'VmHWM')) >> 10)"
     with job(sys.executable, "-c", code, "train", "recipe.yaml", "--dry-run", override) as process:
         out, err = process.communicate(timeout=PATIENCE)
     found, mebibytes = map(int, out.split()[-2:])

@@ -222,7 +222,7 @@ import json, os, processes
 
 def peaks(completion_ids, trainer_state, **kwargs):
     if trainer_state.global_step + 1 in (20, trainer_state.max_steps):
-        ranks = [os.getpid(), *processes.children(os.getpid())]
+        ranks = [os.getppid(), *processes.children(os.getppid())]
         with open("peaks.jsonl", "a") as log:
             print(json.dumps([int(processes.status(pid, "VmHWM")) for pid in ranks]), file=log)
     return evens(completion_ids)
@@ -244,7 +244,7 @@ def test_no_process_has_its_memory_creep_over_steps_syncs_and_saves(cli, steps, 
         err = leader.communicate(timeout=5 * PATIENCE)[1]
     assert leader.returncode == 0, err
     early, *_, late = map(json.loads, Path("peaks.jsonl").read_text().splitlines())
-    assert len(early) == 2
+    assert len(early) == 3  # With the rewards' own.
     assert late == pytest.approx(early, rel=0.05)
 
 

@@ -14,6 +14,7 @@ import traces
 from processes import (
     PATIENCE,
     children,
+    command_line,
     descendants,
     free_port,
     is_running,
@@ -103,7 +104,7 @@ def worker(name, parent=None):
     (pid,) = (
         pid
         for pid in children(parent or os.getpid())
-        if Path(f"/proc/{pid}/cmdline").read_text().endswith(f"roles.worker\0{name}\0")
+        if command_line(pid).endswith(f"roles.worker\0{name}\0")
     )
     return pid
 
@@ -258,7 +259,7 @@ def test_a_stuck_reward_is_named_and_leaves_no_role_waiting(cli):
     threads = set(threading.enumerate())
     message = cli.refused("train", "recipe.yaml", APART)
     assert "step 2: reward function evens: timed out" in message
-    assert "train.jsonl, line" in message
+    assert "slow overall" in message
     wait_until(lambda: set(threading.enumerate()) <= threads)
 
 
@@ -281,7 +282,7 @@ def test_a_dead_actor_ends_every_role_and_the_run_resumes_with_each_prompt_once(
     with job(*TRAIN, *ahead, f"parallel.dp={1 + rank}", PAUSE=1) as process:
         wait_until(lambda: Path("paused").exists() or process.poll() is not None)
         others = children(process.pid)
-        actors = [process.pid, *set(others) - {worker("rollout", process.pid)}]
+        actors = [process.pid, *(p for p in others if "follower" in command_line(p))]
         os.kill(actors[rank], signal.SIGKILL)
         _, log = process.communicate(timeout=60)
     assert process.returncode == (-signal.SIGKILL, 1)[rank]
@@ -301,7 +302,7 @@ def test_no_role_outlives_a_launcher_that_is_killed_mid_step(cli):
         others = descendants(launcher.pid)
         launcher.kill()
         try:
-            assert len(others) == 5  # The controller, and a keeper and a worker for each role.
+            assert len(others) == 6  # The controller, its rewards, and two for each other role.
             wait_until(lambda: not any(map(is_running, others)))
         finally:
             for pid in filter(is_running, others):

@@ -110,9 +110,11 @@ class Loop:
         actor = Actor(model, trainer, self._rewind(), self._stored_weights, self._stop)
         try:
             self._train(actor, unevaluated)
-        except DivergedError as error:
+        except InputError as error:
             if self._shelf.step == first:
                 take_back()  # No stored weights come of those settings.
+            if not isinstance(error, DivergedError):
+                raise
             kept = f". The run resumes from step {self._shelf.step}" * bool(self._shelf.step)
             raise InputError(f"{error}{kept}") from None
         self._stop.cancel = None
