@@ -1,4 +1,4 @@
-# Looks for nvcc, and says how it compiles src/kernels/cuda. Sets TREADLE_HAS_CUDA.
+# Looks for nvcc, and says how it compiles src/backends/cuda/kernels. Sets TREADLE_HAS_CUDA.
 
 set(TREADLE_HAS_CUDA OFF)
 string(TOUPPER "${TREADLE_CUDA}" cuda_wish)

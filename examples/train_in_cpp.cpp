@@ -6,7 +6,7 @@
 
 #include <cstdio>
 
-#include "rollout/rollout.h"
+#include "sampler/rollout.h"
 #include "train/advantages.h"
 #include "train/trainer.h"
 

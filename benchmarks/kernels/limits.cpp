@@ -1,7 +1,7 @@
 // What the machine can do at best, and the forward product, as C functions for limits.py.
 #include <bit>
 
-#include "kernels/cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

@@ -4,7 +4,7 @@
 
 #include <new>
 
-#include "kernels/cpu/parallel.h"
+#include "backends/cpu/kernels/parallel.h"
 
 namespace treadle::cpu {
 

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "kernels/cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
 
 namespace treadle::cpu {
 

@@ -16,13 +16,14 @@ from pathlib import Path
 import workloads as w
 import yaml
 from treadle import Source, load_recipe, train
-from treadle.parallel.team import Team
-from treadle.recipe import Recipe
+from treadle.distributed.group import RankGroup
+from treadle.model.distributed import DistributedModel
+from treadle.recipe.roles import role_specs
+from treadle.recipe.schema import Recipe
 from treadle.roles import messages
-from treadle.roles.keeper import Keeper
-from treadle.roles.link import Post
-from treadle.roles.parts import parts_of
-from treadle.roles.weight_sync import BUCKET_BYTES, Outlet
+from treadle.roles.connection import WorkerSlot
+from treadle.roles.weight_sync import BUCKET_BYTES, WeightSender
+from treadle.roles.worker_process import WorkerProcess
 
 # Model, prompts in a step, their length, the completions' length, and how many each prompt has.
 OVERLAPS = {
@@ -83,25 +84,31 @@ def overlap(folder: Path, workload: str, steps: int, staleness: int) -> None:
 
 def sync(folder: Path, turns: int) -> None:
     recipe = make_recipe(folder, "135m", 1, 0)
-    weights, post = Source.from_settings(recipe).weights(), Post(parts_of(recipe)[1], Keeper(), 1)
-    post.start()
-    with Team(recipe.parallel, cores=1) as team:
-        link, outlet = post.link, Outlet(model := team.load(weights))
-        link.connect()
-        link.ask(messages.Load(json.dumps(vars(weights)), ""))
-        outlet.connect(link)
+    weights, slot = (
+        Source.from_settings(recipe).weights(),
+        WorkerSlot(role_specs(recipe)[1], WorkerProcess(), 1),
+    )
+    slot.start()
+    with RankGroup(recipe.parallel, cores=1) as rank_group:
+        connection, sender = (
+            slot.connection,
+            WeightSender(model := DistributedModel(rank_group, weights)),
+        )
+        connection.connect()
+        connection.ask(messages.Load(json.dumps(vars(weights)), ""))
+        sender.connect(connection)
         size = sum(model.weight_buckets(BUCKET_BYTES))
         source, target = (memoryview(bytearray(b"\1") * size) for _ in range(2))
         syncs, copies = [], []
         for _ in range(WARM_UP + turns):
             began = time.perf_counter()
-            outlet.send([link])
+            sender.send([connection])
             between = time.perf_counter()
             target[:] = source
             syncs.append(between - began)
             copies.append(time.perf_counter() - between)
-        assert not link.lost
-    post.starter.dismiss(failed=False)
+        assert not connection.lost
+    slot.process.dismiss(failed=False)
     syncs, copies = syncs[WARM_UP:], copies[WARM_UP:]
     ratios = sorted(ours / bare for ours, bare in zip(syncs, copies, strict=True))
     print(

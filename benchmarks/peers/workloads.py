@@ -116,7 +116,7 @@ def planned_flops(config: dict[str, Any], length: int) -> float:
     from treadle import _plan
     from treadle.plan.hardware import read_gpu
     from treadle.plan.request import Lengths, make_request
-    from treadle.recipe import Recipe
+    from treadle.recipe.schema import Recipe
 
     recipe = Recipe.model_validate(
         {"task": "sft", "output": "-", "model": {"config": config}, "data": {"path": "-"}}

@@ -10,6 +10,7 @@ __all__ = [
 ]  # fmt: skip
 
 if TYPE_CHECKING:
+    from treadle.base.errors import InputError, RankError
     from treadle.data.sets import Examples, Prompts
     from treadle.engine import (
         Cancelled,
@@ -23,21 +24,20 @@ if TYPE_CHECKING:
         evaluate,
         learning_rate,
     )
-    from treadle.errors import InputError, RankError
     from treadle.model.source import Source
-    from treadle.recipe_file import load_recipe
+    from treadle.recipe.loading import load_recipe
     from treadle.rewards.calls import Rewards
-    from treadle.run.launch import train
+    from treadle.training.launch import train
 else:
     _HOMES = {
         "Examples": "data.sets",
         "Prompts": "data.sets",
-        "InputError": "errors",
-        "RankError": "errors",
+        "InputError": "base.errors",
+        "RankError": "base.errors",
         "Source": "model.source",
-        "load_recipe": "recipe_file",
+        "load_recipe": "recipe.loading",
         "Rewards": "rewards.calls",
-        "train": "run.launch",
+        "train": "training.launch",
     }
 
     def __getattr__(name: str) -> object:

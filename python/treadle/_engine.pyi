@@ -1,8 +1,8 @@
-"""The C++ engine. Every verb releases the GIL, and Ctrl-C or `Model.cancel` stops it."""
+"""The C++ engine. Every method releases the GIL, and Ctrl-C or `Model.cancel` stops it."""
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Literal, TypedDict, final
+from typing import Any, Literal, TypedDict, final
 
 from typing_extensions import Buffer
 
@@ -13,7 +13,7 @@ class InputError(ValueError):
     """A mistake in a setting, file, row or checkpoint; the message names it."""
 
 class Cancelled(RuntimeError):  # noqa: N818
-    """A verb was stopped by `Model.cancel`."""
+    """A method was stopped by `Model.cancel`."""
 
 class CommunicationError(RuntimeError):
     """Another rank has gone, has not answered in time, or disagrees about what is sent."""
@@ -96,7 +96,7 @@ class Model:
     `device` is a name for `find_device`. `kernels` is "auto" (the variable TREADLE_KERNELS, else
     the fastest), "reference", a name from `kernel_sets`, or one of a GPU's sets, "aten" and "cuda".
 
-    With a `world`, each rank calls every verb with the same arguments and gets the whole result.
+    With a `world`, each rank calls every method with the same arguments and gets the whole result.
     Files are written by rank 0, and are the same under every layout.
     """
 
@@ -184,11 +184,11 @@ class Model:
     def read_weights(self, bucket_bytes: int, index: int, out: Buffer | None) -> None:
         """Rank 0 passes a buffer of that bucket's size, and the others None."""
     def write_weights(self, bucket_bytes: int, index: int, data: Buffer) -> None:
-        """Each rank takes its part of the bucket. Other verbs refuse until `commit_weights`."""
+        """Each rank takes its part of the bucket. Other methods refuse until `commit_weights`."""
     def commit_weights(self, version: int) -> None:
         """Refuses unless every bucket has been written."""
     def cancel(self) -> None:
-        """Makes the verb that another thread is running on this model raise `Cancelled`."""
+        """Makes the method that another thread is running on this model raise `Cancelled`."""
 
 @final
 class Rollout:
@@ -281,6 +281,11 @@ class GrpoLoss:
         max_completion_length: int = 256,
         mask_truncated_completions: bool = False,
     ) -> None: ...
+
+def serialize(value: Sequence[Example] | Sequence[Group] | GrpoLoss, /) -> bytes:
+    """The form in which it travels to another process of the run."""
+
+def deserialize(data: bytes, /) -> Any: ...
 
 @final
 class StepStats:

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, Never, Self, TypeVar, overload
 
 from treadle import _channel
 from treadle._channel import ChannelError, Schema
-from treadle.errors import InputError
+from treadle.base.errors import InputError
 
 __all__ = [
     "ChannelError", "Credentials", "Options", "Pending", "Receiver", "Request", "Sender", "dial",

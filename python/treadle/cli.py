@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from treadle.errors import InputError, RankError, printable, suggest
+from treadle.base.errors import InputError, RankError, printable, suggest
 
 # By name: the module, which is imported only when the command runs, and a line of help.
 COMMANDS = {
@@ -65,13 +65,15 @@ def _dispatch(argv: list[str], is_program: bool) -> int | None:
         print(usage, file=sys.stdout if argv else sys.stderr)
         return 0 if argv else 2
     if argv[0] == "--version":
+        from treadle.commands.doctor import version
+
         print(f"treadle {version('treadle')}")
         return 0
     if argv[0] not in COMMANDS:
         raise InputError(f"unknown command {argv[0]}{suggest(argv[0], COMMANDS)}")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from treadle import stopping
+    from treadle.base import stopping
 
     stopping.is_program = is_program
     module, summary = COMMANDS[argv[0]]
@@ -83,12 +85,3 @@ def _dispatch(argv: list[str], is_program: bool) -> int | None:
     parse = parser.parse_intermixed_args if takes_overrides else parser.parse_args
     status: int | None = command.run(parse(argv[1:]))
     return status
-
-
-def version(package: str) -> str:
-    from importlib import metadata
-
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "(not installed as a package)"

@@ -1,10 +1,9 @@
 """The C++ engine. Importing this takes seconds, so it is imported where it is first needed."""
 
 import warnings
-from typing import TYPE_CHECKING
 
-from treadle import errors
 from treadle._build_info import TORCH_VERSION
+from treadle.base import errors
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
@@ -27,15 +26,3 @@ from treadle._engine import *  # noqa: F403
 
 # One `except treadle.InputError` then catches a mistake, whichever side found it.
 _engine.InputError.__bases__ = (errors.InputError,)
-
-if not TYPE_CHECKING:
-
-    class GrpoLoss(_engine.GrpoLoss):
-        """Keeps its arguments, from which another rank makes the same loss."""
-
-        def __init__(self, **settings):
-            super().__init__(**settings)
-            vars(self)["_settings"] = settings
-
-        def __setattr__(self, name, value):
-            raise AttributeError("a GrpoLoss cannot be changed; make another")

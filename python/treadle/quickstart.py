@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 
 from treadle.cli import guarded
-from treadle.recipe_file import load_recipe
-from treadle.run.launch import train
+from treadle.recipe.loading import load_recipe
+from treadle.training.launch import train
 
 
 def _run(argv: Sequence[str] | None) -> None:

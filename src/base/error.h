@@ -28,7 +28,7 @@ class GraphError : public std::logic_error {
       : std::logic_error(format_message(format.get(), fmt::make_format_args(args...))) {}
 };
 
-// Thrown out of a verb that was asked to stop.
+// Thrown out of a method that was asked to stop.
 class Cancelled : public std::runtime_error {
  public:
   Cancelled() : std::runtime_error("cancelled") {}

@@ -61,8 +61,8 @@ class Filler {
 
 }  // namespace
 
-std::vector<Bins> deal_bins(std::span<const Load> loads, int64_t token_budget, int replicas,
-                            int at_least) {
+std::vector<Bins> assign_bins(std::span<const Load> loads, int64_t token_budget, int replicas,
+                              int at_least) {
   const Filler filler(loads, token_budget);
   Bins bins = filler.fewest();
   if (replicas == 1 && at_least == 1) return {bins};
@@ -76,7 +76,7 @@ std::vector<Bins> deal_bins(std::span<const Load> loads, int64_t token_budget, i
   std::ranges::stable_sort(bins, std::greater(), cost_of);
 
   // Replicas that share experts move in step, so each round holds bins that are alike.
-  std::vector<Bins> dealt(replicas);
+  std::vector<Bins> assigned(replicas);
   std::vector<double> totals(replicas);
   std::vector<int> order(replicas);
   std::iota(order.begin(), order.end(), 0);
@@ -84,18 +84,18 @@ std::vector<Bins> deal_bins(std::span<const Load> loads, int64_t token_budget, i
     std::ranges::stable_sort(order, {}, [&](int replica) { return totals[replica]; });
     for (int replica : order) {
       totals[replica] += cost_of(*bin);
-      dealt[replica].push_back(std::move(*bin++));
+      assigned[replica].push_back(std::move(*bin++));
     }
   }
   // A pipeline fills and drains at the pace of its first and last micro-batches.
-  for (Bins& own : dealt) {
+  for (Bins& own : assigned) {
     Bins arranged;
     for (size_t i = 0; i < own.size(); ++i) {
       arranged.insert(i % 2 ? arranged.begin() : arranged.end(), std::move(own[i]));
     }
     own = std::move(arranged);
   }
-  return dealt;
+  return assigned;
 }
 
 }  // namespace treadle

@@ -24,7 +24,7 @@ inline int least_micro_batches(int ranks) { return ranks > 1 ? 4 * ranks : 1; }
 // By replica, equally many bins: the fewest that hold the loads, but `at_least` if there are loads
 // enough. Only a bin with a single load exceeds `token_budget`. Unless one replica may take as few
 // as it can, the bins' costs are made even, and so are the replicas'.
-std::vector<Bins> deal_bins(std::span<const Load> loads, int64_t token_budget, int replicas,
-                            int at_least);
+std::vector<Bins> assign_bins(std::span<const Load> loads, int64_t token_budget, int replicas,
+                              int at_least);
 
 }  // namespace treadle

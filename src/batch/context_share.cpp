@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "graph/division.h"
+#include "graph/shard_spec.h"
 
 namespace treadle {
 namespace {

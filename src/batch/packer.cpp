@@ -8,7 +8,7 @@ namespace treadle {
 namespace {
 
 // A trunk with some of its branches.
-struct Part {
+struct Subtree {
   int32_t tree = 0;
   std::vector<int32_t> branches;
   Load load;
@@ -37,12 +37,12 @@ class BatchBuilder {
 
   int64_t size() const { return std::ssize(batch_.forest.tokens); }
 
-  void append(const Tree& tree, const Part& part) {
+  void append(const Tree& tree, const Subtree& subtree) {
     Forest& forest = batch_.forest;
-    const int64_t shared = part.branches.size() == 1 ? 0 : shared_length(tree);
+    const int64_t shared = subtree.branches.size() == 1 ? 0 : shared_length(tree);
     const int64_t shared_begin = size();
     const int32_t parent = shared > 0 ? forest.add_segment(tree.trunk.first(shared)) : -1;
-    for (int32_t b : part.branches) {
+    for (int32_t b : subtree.branches) {
       const Branch& branch = tree.branches[b];
       Tokens sequence(tree.trunk.begin(), tree.trunk.end());
       sequence.insert(sequence.end(), branch.tokens.begin(), branch.tokens.end());
@@ -56,13 +56,14 @@ class BatchBuilder {
       if (std::ssize(sequence) > shared)
         forest.add_segment(std::span(sequence).subspan(shared), parent);
       while (std::ssize(batch_.row_origins) < size()) {
-        batch_.row_origins.push_back({part.tree, b, forest.positions[batch_.row_origins.size()]});
+        batch_.row_origins.push_back(
+            {subtree.tree, b, forest.positions[batch_.row_origins.size()]});
       }
       for (int32_t offset = 0; offset < std::ssize(branch.labels); ++offset) {
         const int32_t label = branch.labels[offset];
         const int64_t position = std::ssize(tree.trunk) + offset;
         if (label == kMasked) continue;
-        targets_.push_back({rows[position - 1], label, {part.tree, b, offset}});
+        targets_.push_back({rows[position - 1], label, {subtree.tree, b, offset}});
         if (whole_ && position >= 2) second_targets_.push_back({rows[position - 2], label, {}});
       }
       if (whole_) describe(sequence, rows);
@@ -104,9 +105,9 @@ double cost_of(int64_t begin, int64_t end, const TokenCosts& costs) {
   return (end - begin) * (costs.token + costs.pair * (begin + end + 1) / 2);
 }
 
-std::vector<Part> split(std::span<const Tree> trees, int64_t token_budget, const BatchBuilder& rule,
-                        const TokenCosts& costs) {
-  std::vector<Part> parts;
+std::vector<Subtree> split(std::span<const Tree> trees, int64_t token_budget,
+                           const BatchBuilder& rule, const TokenCosts& costs) {
+  std::vector<Subtree> subtrees;
   for (int32_t t = 0; t < std::ssize(trees); ++t) {
     const Tree& tree = trees[t];
     const int64_t shared = rule.shared_length(tree);
@@ -114,40 +115,41 @@ std::vector<Part> split(std::span<const Tree> trees, int64_t token_budget, const
       const Branch& branch = tree.branches[b];
       const int64_t length = rule.fed_length(tree, branch);
       if (length == 0) continue;
-      if (parts.empty() || parts.back().tree != t ||
-          parts.back().load.tokens + length - shared > token_budget) {
-        parts.push_back({t, {}, {shared, cost_of(0, shared, costs)}});
+      if (subtrees.empty() || subtrees.back().tree != t ||
+          subtrees.back().load.tokens + length - shared > token_budget) {
+        subtrees.push_back({t, {}, {shared, cost_of(0, shared, costs)}});
       }
       const int64_t targets =
           std::ssize(branch.labels) - std::ranges::count(branch.labels, kMasked);
-      parts.back().branches.push_back(b);
-      parts.back().load.tokens += length - shared;
-      parts.back().load.cost += cost_of(shared, length, costs) + costs.target * targets;
+      subtrees.back().branches.push_back(b);
+      subtrees.back().load.tokens += length - shared;
+      subtrees.back().load.cost += cost_of(shared, length, costs) + costs.target * targets;
     }
   }
-  return parts;
+  return subtrees;
 }
 
 }  // namespace
 
 std::vector<MicroBatch> pack(std::span<const Tree> trees, int64_t token_budget, Coverage coverage,
-                             const Deal& deal) {
+                             const PackOptions& options) {
   const BatchBuilder rule(coverage);
-  std::vector<Part> parts = split(trees, token_budget, rule, deal.costs);
+  std::vector<Subtree> subtrees = split(trees, token_budget, rule, options.costs);
   // Repeating a trunk costs less than a replica without work.
-  for (int64_t budget = token_budget; std::ssize(parts) < deal.replicas && budget > 1;) {
+  for (int64_t budget = token_budget; std::ssize(subtrees) < options.replicas && budget > 1;) {
     budget -= budget / 8 + 1;
-    parts = split(trees, budget, rule, deal.costs);
+    subtrees = split(trees, budget, rule, options.costs);
   }
   std::vector<Load> loads;
-  loads.reserve(parts.size());
-  for (const Part& part : parts) loads.push_back(part.load);
+  loads.reserve(subtrees.size());
+  for (const Subtree& subtree : subtrees) loads.push_back(subtree.load);
 
-  const std::vector<Bins> dealt = deal_bins(loads, token_budget, deal.replicas, deal.at_least);
+  const std::vector<Bins> assigned =
+      assign_bins(loads, token_budget, options.replicas, options.at_least);
   std::vector<MicroBatch> batches;
-  for (const Bin& bin : dealt.at(deal.replica)) {
+  for (const Bin& bin : assigned.at(options.replica)) {
     BatchBuilder builder(coverage);
-    for (size_t index : bin.items) builder.append(trees[parts[index].tree], parts[index]);
+    for (size_t index : bin.items) builder.append(trees[subtrees[index].tree], subtrees[index]);
     batches.push_back(std::move(builder).finish());
   }
   return batches;

@@ -63,7 +63,7 @@ struct TokenCosts {
 };
 
 // The ranks that share out the micro-batches.
-struct Deal {
+struct PackOptions {
   int replicas = 1;
   int replica = 0;
   int at_least = 1;  // Micro-batches for each replica, as far as there are trees to fill them.
@@ -76,6 +76,7 @@ struct Deal {
 // Returns one replica's micro-batches. All replicas get the same number, of about equal cost, and
 // some may be empty.
 std::vector<MicroBatch> pack(std::span<const Tree> trees, int64_t token_budget,
-                             Coverage coverage = Coverage::targets, const Deal& deal = {});
+                             Coverage coverage = Coverage::targets,
+                             const PackOptions& options = {});
 
 }  // namespace treadle

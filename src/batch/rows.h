@@ -1,7 +1,10 @@
-// What the verbs take and give: rows for SFT, and groups of sampled completions for GRPO.
+// Rows for SFT, and groups of sampled completions for GRPO. `kFields` lists what travels to other
+// processes; see channel/codec.h.
 #pragma once
 
 #include <optional>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "batch/forest.h"
@@ -12,6 +15,9 @@ namespace treadle {
 struct Example {
   Tokens ids;
   Tokens labels;
+
+  static constexpr std::string_view kName = "Example";
+  static constexpr std::tuple kFields{&Example::ids, &Example::labels};
 };
 
 enum class FinishReason { stop, length };
@@ -25,6 +31,11 @@ struct Completion {
   FinishReason finish_reason = FinishReason::stop;
   double advantage = 0;
   std::vector<float> ref_logprobs;
+
+  static constexpr std::string_view kName = "Completion";
+  static constexpr std::tuple kFields{&Completion::ids,       &Completion::logprobs,
+                                      &Completion::entropy,   &Completion::finish_reason,
+                                      &Completion::advantage, &Completion::ref_logprobs};
 };
 
 struct Group {
@@ -36,6 +47,10 @@ struct Group {
   // The sampler's choices of experts, if it recorded them: those of every router for each token of
   // the prompt, and then for each completion's tokens but its last.
   std::vector<int16_t> routing;
+
+  static constexpr std::string_view kName = "Group";
+  static constexpr std::tuple kFields{&Group::prompt, &Group::completions, &Group::index,
+                                      &Group::weight_version, &Group::routing};
 };
 
 }  // namespace treadle

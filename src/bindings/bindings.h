@@ -10,7 +10,7 @@
 #include <optional>
 
 #include "batch/rows.h"
-#include "runtime/weight_sync.h"
+#include "engine/weight_sync.h"
 
 namespace treadle::bindings {
 
@@ -21,23 +21,23 @@ using py::literals::operator""_a;
 struct SharedModel {
   explicit SharedModel(std::shared_ptr<Model> model) : model(std::move(model)) {}
 
-  // Runs a verb without the GIL, one at a time, stopping it on Ctrl-C.
-  template <typename Verb>
-  auto run(Verb verb) {
-    if constexpr (std::is_void_v<decltype(verb())>) {
-      run_verb(verb);
+  // Runs a method without the GIL, one at a time, stopping it on Ctrl-C.
+  template <typename Method>
+  auto run(Method method) {
+    if constexpr (std::is_void_v<decltype(method())>) {
+      run_method(method);
     } else {
-      std::optional<decltype(verb())> result;
-      run_verb([&] { result.emplace(verb()); });
+      std::optional<decltype(method())> result;
+      run_method([&] { result.emplace(method()); });
       return std::move(*result);
     }
   }
 
   std::shared_ptr<Model> model;
-  std::map<int64_t, WeightBuckets> buckets;  // By their size. For verbs alone.
+  std::map<int64_t, WeightBuckets> buckets;  // By their size. For methods alone.
 
  private:
-  void run_verb(const std::function<void()>& verb);
+  void run_method(const std::function<void()>& method);
 
   std::mutex mutex_;
 };
@@ -60,5 +60,6 @@ void bind_parallel(py::module_& m);
 void bind_model(py::module_& m);
 void bind_weight_sync(py::class_<SharedModel, std::shared_ptr<SharedModel>>& model);
 void bind_trainer(py::module_& m);
+void bind_serial_form(py::module_& m);
 
 }  // namespace treadle::bindings

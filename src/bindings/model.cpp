@@ -1,9 +1,9 @@
 // Loading, scoring, sampling and saving.
 
 #include "bindings/bindings.h"
-#include "rollout/rollout.h"
-#include "runtime/score.h"
-#include "runtime/twin_rows.h"
+#include "checkpoint/twin_rows.h"
+#include "engine/score.h"
+#include "sampler/rollout.h"
 
 namespace treadle::bindings {
 namespace {

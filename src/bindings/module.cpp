@@ -2,17 +2,17 @@
 
 #include <csignal>
 
+#include "backends/cuda_ops.h"
 #include "bindings/bindings.h"
-#include "kernels/cuda_ops/cuda_ops.h"
-#include "runtime/kernel_check.h"
-#include "runtime/replayer.h"
+#include "runtime/cuda_graph.h"
+#include "selftest/kernel_check.h"
 
 namespace treadle::bindings {
 namespace {
 
-// Python runs its signal handlers only between bytecodes, so during a verb a handler of ours comes
-// first, raises the model's flag and passes the signal on. A program that has set its own handler
-// does not want KeyboardInterrupt, and its verbs run to their end.
+// Python runs its signal handlers only between bytecodes, so during a method a handler of ours
+// comes first, raises the model's flag and passes the signal on. A program that has set its own
+// handler does not want KeyboardInterrupt, and its methods run to their end.
 class InterruptScope {
  public:
   explicit InterruptScope(std::atomic<bool>* flag) : active_(flag != nullptr) {
@@ -63,7 +63,7 @@ py::list kernel_checks(const std::string& place, const std::string& dtype,
 
 }  // namespace
 
-void SharedModel::run_verb(const std::function<void()>& verb) {
+void SharedModel::run_method(const std::function<void()>& method) {
   const bool interruptible = InterruptScope::would_raise_here();
   try {
     const py::gil_scoped_release unlocked;
@@ -71,7 +71,7 @@ void SharedModel::run_verb(const std::function<void()>& verb) {
     model->cancel = false;
     const InterruptScope scope(interruptible ? &model->cancel : nullptr);
     at::internal::lazy_init_num_threads();  // Our kernels follow torch.set_num_threads.
-    verb();
+    method();
   } catch (const Cancelled&) {
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     throw;
@@ -102,6 +102,7 @@ PYBIND11_MODULE(_engine, m) {
   bind_parallel(m);
   bind_model(m);
   bind_trainer(m);
+  bind_serial_form(m);
 
   m.def("kernel_sets", &Backend::tuned_names);
   m.def(
@@ -115,7 +116,7 @@ PYBIND11_MODULE(_engine, m) {
   m.def(
       "find_device", [](const std::string& name) { return find_device(name).str(); }, "name"_a);
   m.def("cuda_kernels_built", &cuda_kernels_built);
-  m.def("cuda_graphs_built", &Replayer::has_cuda_graphs);
+  m.def("cuda_graphs_built", &CudaGraphRecorder::has_cuda_graphs);
   m.def("check_kernels", &kernel_checks, py::kw_only(), "device"_a = "cpu", "dtype"_a = "float32",
         "kernels"_a = "auto", "seed"_a = 0);
 }

@@ -22,7 +22,7 @@ std::vector<int16_t> parse_routing(const py::bytes& given) {
 template <typename Row, typename T>
 void bind_list(py::class_<Row>& row, const char* name, std::vector<T> Row::*field) {
   const py::handle copied =
-      py::object(py::module_::import("treadle.copied").attr("Copied")).release();
+      py::object(py::module_::import("treadle.base.copied").attr("Copied")).release();
   row.def_property(
       name, [=](const Row& self) { return copied(self.*field); },
       [=](Row& self, std::vector<T> values) { self.*field = std::move(values); });

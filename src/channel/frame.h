@@ -1,4 +1,4 @@
-// The wire format, which docs/channels.md describes in full.
+// The wire format, which docs/internals/channels.md describes in full.
 //
 //   stream = preamble frame*
 //   frame  = Header, a PartEntry for each part, the bytes of the parts that have no place

@@ -9,6 +9,14 @@ std::string label(Value value) { return "%" + std::to_string(value.id); }
 
 }  // namespace
 
+OpCost Op::cost(const Operands& operands) const {
+  OpCost cost{.flops = flops(operands.in, operands.sizes)};
+  if (output_memory() == OutputMemory::first_input) return cost;
+  for (double bytes : operands.in_bytes) cost.moved_bytes += bytes;
+  for (double bytes : operands.out_bytes) cost.moved_bytes += bytes;
+  return cost;
+}
+
 Values Op::backward(Graph&, const Node&, const Values&) const {
   throw GraphError("{} has no backward rule", name());
 }

@@ -25,6 +25,28 @@ class Graph;
 class Sharder;
 struct Node;
 
+// A node's inputs and outputs in one batch, from which its op works out its cost.
+struct Operands {
+  Types in;
+  const Sizes& sizes;
+  std::vector<double> in_bytes;
+  std::vector<double> out_bytes;  // 0 for an output that nothing reads.
+};
+
+// What a node asks of a device, for the planner.
+struct OpCost {
+  enum class Rate { matrix, attention, sparse };
+
+  bool runs_kernel = true;
+  double flops = 0;
+  Rate rate = Rate::matrix;  // Which of the device's rates that arithmetic reaches.
+  double moved_bytes = 0;    // Read from memory, or written to it.
+  double scratch_bytes = 0;  // Held only while it runs.
+};
+
+// Where an op's outputs lie.
+enum class OutputMemory { own, first_input, outside_the_run };
+
 // What an op means, apart from any tensor or device. Kernels are registered under its name.
 struct Op {
   virtual ~Op() = default;
@@ -42,6 +64,14 @@ struct Op {
   virtual void shard(Sharder& sharder, const Node& node) const;
   // The arithmetic of its matrix products, for a batch of these sizes.
   virtual double flops(const Types&, const Sizes&) const { return 0; }
+  // The default takes `flops`, reads each input once and writes each output once.
+  virtual OpCost cost(const Operands& operands) const;
+  virtual OutputMemory output_memory() const { return OutputMemory::own; }
+  // Adds the sizes that a plan takes for symbols which only running the op would bind.
+  virtual void assume_sizes(const Types&, Sizes&) const {}
+  // Whether it adds its input to a parameter's gradient, which the input's own kernel may do for
+  // it.
+  virtual bool accumulates_gradient() const { return false; }
   // Whether gradients flow through it at all.
   virtual bool is_differentiable() const { return true; }
   // Whether it must run even when nothing reads its outputs.

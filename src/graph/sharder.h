@@ -1,13 +1,13 @@
-// The words that the ops' sharding rules are written in.
+// What the ops' sharding rules use to write one rank's graph.
 #pragma once
 
-#include "graph/division.h"
 #include "graph/graph.h"
+#include "graph/shard_spec.h"
 
 namespace treadle {
 
 // What a rank has of a value, as against the other ranks of its tp group.
-enum class Spread {
+enum class ShardState {
   whole,
   columns,  // Its share of the last dimension.
   rows,     // Its share of the one before, in a weight.
@@ -31,19 +31,20 @@ class Sharder {
   int index(Axis axis) const { return mesh.index(axis, rank); }
   const SharedGroups& groups(Axis axis);
 
-  Spread spread(Value old) const { return entries_.at(old.id).spread; }
-  // As it is spread.
+  ShardState state(Value old) const { return entries_.at(old.id).state; }
+  // In its shard state.
   Value local(Value old);
   // Summed or gathered over tp, if need be.
   Value whole(Value old);
   // For work that differs among the tp ranks: a share stays, and anything else is made whole.
   Value varying(Value old);
 
-  void define(Value old, Value value, Spread spread);
+  void define(Value old, Value value, ShardState state);
   // `replicas` see other tokens, so its gradient is summed over them.
-  void define_trained(Value old, Value value, Spread spread, Axis replicas);
+  void define_trained(Value old, Value value, ShardState state, Axis replicas);
   // Appends `op` in the node's place.
-  void replace(const Node& node, std::shared_ptr<const Op> op, const Values& inputs, Spread spread);
+  void replace(const Node& node, std::shared_ptr<const Op> op, const Values& inputs,
+               ShardState state);
   // The rule of an op that treats each head or channel alike: it keeps its first input's shares.
   // On shares it becomes `on_shares`, if that is given.
   void shard_alike(const Node& node, std::shared_ptr<const Op> on_shares = nullptr);
@@ -62,7 +63,7 @@ class Sharder {
  private:
   struct Entry {
     Value value, whole, varying;
-    Spread spread = Spread::whole;
+    ShardState state = ShardState::whole;
     SharedGroups replicas;
     Values notes;
   };

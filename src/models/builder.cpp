@@ -44,7 +44,7 @@ ops::Nonlinearity ModelBuilder::nonlinearity(const std::string& key,
 }
 
 Value ModelBuilder::unmapped_parameter(const std::string& name, const Shape& shape, Init init,
-                                       Division division) {
+                                       ShardSpec shard_spec) {
   constexpr double kMaxElements = 1e12;
   double elements = 1;
   for (int64_t size : shape) elements *= static_cast<double>(size);
@@ -54,14 +54,14 @@ Value ModelBuilder::unmapped_parameter(const std::string& name, const Shape& sha
   }
   const DType dtype = shape.size() > 1 ? matrix_dtype_ : DType::f32;
   model.parameters.push_back(
-      {name, shape, dtype, init, trainable ? Role::trained : Role::frozen, division});
+      {name, shape, dtype, init, trainable ? Role::trained : Role::frozen, shard_spec});
   return graph.add(
-      ops::Parameter(name, Type(dtype, {shape.begin(), shape.end()}), trainable, division));
+      ops::Parameter(name, Type(dtype, {shape.begin(), shape.end()}), trainable, shard_spec));
 }
 
 Value ModelBuilder::parameter(const std::string& name, const Shape& shape, Init init,
-                              Division division) {
-  const Value value = unmapped_parameter(name, shape, init, division);
+                              ShardSpec shard_spec) {
+  const Value value = unmapped_parameter(name, shape, init, shard_spec);
   model.tensors.push_back({name, shape, {{name, 0, element_count(shape)}}});
   return value;
 }
@@ -74,9 +74,9 @@ Value ModelBuilder::buffer(const std::string& name, int64_t size) {
   return value;
 }
 
-Value ModelBuilder::matrix(const std::string& name, int64_t out, int64_t in, Division division) {
+Value ModelBuilder::matrix(const std::string& name, int64_t out, int64_t in, ShardSpec shard_spec) {
   model.modules.push_back({name, {name + ".weight"}, ModuleKind::linear, trainable});
-  return parameter(name + ".weight", {out, in}, {.stddev = init_stddev_}, division);
+  return parameter(name + ".weight", {out, in}, {.stddev = init_stddev_}, shard_spec);
 }
 
 Value ModelBuilder::rope_table(int64_t width, int64_t default_max_positions) {
@@ -86,10 +86,10 @@ Value ModelBuilder::rope_table(int64_t width, int64_t default_max_positions) {
 }
 
 Value ModelBuilder::linear(const std::string& name, Value x, int64_t out, bool bias,
-                           Division division) {
-  Values in = {x, matrix(name, out, width(x), division)};
+                           ShardSpec shard_spec) {
+  Values in = {x, matrix(name, out, width(x), shard_spec)};
   if (bias)
-    in.push_back(parameter(name + ".bias", {out}, {}, division.only(Division::Side::outputs)));
+    in.push_back(parameter(name + ".bias", {out}, {}, shard_spec.only(ShardSpec::Side::outputs)));
   return graph.add(ops::Linear(), in);
 }
 
@@ -114,7 +114,7 @@ Value ModelBuilder::embed(const std::string& name, int64_t vocab_size, int64_t h
   model.vocab_size = vocab_size;
   embedding_name_ = name + ".weight";
   embedding_ = parameter(embedding_name_, {vocab_size, hidden},
-                         {.stddev = init_stddev_, .zero_row = padding_id}, Division::outputs());
+                         {.stddev = init_stddev_, .zero_row = padding_id}, ShardSpec::outputs());
   padding_id_ = padding_id;
   return embed_again(tokens);
 }
@@ -139,7 +139,7 @@ void ModelBuilder::finish(Value hidden, bool tied) {
   model.hidden = hidden;
   model.head = tied ? embedding_
                     : parameter(name, {model.vocab_size, width(hidden)}, {.stddev = init_stddev_},
-                                Division::outputs());
+                                ShardSpec::outputs());
   head_name_ = tied ? embedding_name_ : name;
   if (tied) allow_copy(name, /*of_head=*/true);
 }

@@ -31,18 +31,19 @@ class ModelBuilder {
   ops::Nonlinearity nonlinearity(const std::string& key, const std::string& fallback) const;
 
   // A parameter that checkpoints hold under the same name and shape.
-  Value parameter(const std::string& name, const Shape& shape, Init init, Division division = {});
+  Value parameter(const std::string& name, const Shape& shape, Init init,
+                  ShardSpec shard_spec = {});
   // A parameter for which the caller adds to `model.tensors`.
   Value unmapped_parameter(const std::string& name, const Shape& shape, Init init,
-                           Division division = {});
+                           ShardSpec shard_spec = {});
 
   // A vector of zeros that no gradient reaches.
   Value buffer(const std::string& name, int64_t size);
   // The weight [out, in] of a linear layer, for the caller to use.
-  Value matrix(const std::string& name, int64_t out, int64_t in, Division division = {});
+  Value matrix(const std::string& name, int64_t out, int64_t in, ShardSpec shard_spec = {});
 
   Value linear(const std::string& name, Value x, int64_t out, bool bias = false,
-               Division division = {});
+               ShardSpec shard_spec = {});
   // `head_dim` norms each head alone.
   Value rms_norm(const std::string& name, Value x, double eps, int64_t head_dim = 0);
   Value layer_norm(const std::string& name, Value x, double eps);

@@ -58,10 +58,10 @@ void Decoder::build_prediction_layer(const Block& attention, const Block& mlp) {
 }
 
 Value Decoder::gated_mlp(const std::string& name, Value x, int64_t width, bool bias) {
-  const Value gate = b_.linear(name + ".gate_proj", x, width, bias, Division::outputs());
-  const Value up = b_.linear(name + ".up_proj", x, width, bias, Division::outputs());
+  const Value gate = b_.linear(name + ".gate_proj", x, width, bias, ShardSpec::outputs());
+  const Value up = b_.linear(name + ".up_proj", x, width, bias, ShardSpec::outputs());
   const Value y = b_.graph.add(ops::Activation(b_.nonlinearity("hidden_act", "silu")), {gate, up});
-  return b_.linear(name + ".down_proj", y, hidden_size, bias, Division::inputs());
+  return b_.linear(name + ".down_proj", y, hidden_size, bias, ShardSpec::inputs());
 }
 
 Block Decoder::dense_mlp(int64_t default_width, bool bias) {
@@ -93,11 +93,11 @@ Block Decoder::grouped_attention(const AttentionOptions& options) {
   const Value table = b_.rope_table(head_dim, options.default_max_positions);
   return [=, this](const std::string& name, int, Value x) {
     Value q = b_.linear(name + ".q_proj", x, heads * head_dim, options.qkv_bias,
-                        Division::outputs(heads));
+                        ShardSpec::outputs(heads));
     Value k = b_.linear(name + ".k_proj", x, kv_heads * head_dim, options.qkv_bias,
-                        Division::outputs(kv_heads));
+                        ShardSpec::outputs(kv_heads));
     const Value v = b_.linear(name + ".v_proj", x, kv_heads * head_dim, options.qkv_bias,
-                              Division::outputs(kv_heads));
+                              ShardSpec::outputs(kv_heads));
     if (options.head_norms) {
       q = b_.rms_norm(name + ".q_norm", q, norm_eps, head_dim);
       k = b_.rms_norm(name + ".k_norm", k, norm_eps, head_dim);
@@ -106,7 +106,7 @@ Block Decoder::grouped_attention(const AttentionOptions& options) {
     k = b_.graph.add(ops::Rope(head_dim), {k, table});
     const Value y = b_.attention(q, k, v, head_dim, 1 / std::sqrt(head_dim));
     return b_.linear(name + ".o_proj", y, hidden_size, options.output_bias,
-                     Division::inputs(heads));
+                     ShardSpec::inputs(heads));
   };
 }
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "graph/division.h"
 #include "graph/graph.h"
+#include "graph/shard_spec.h"
 #include "models/config.h"
 
 namespace treadle {
@@ -34,7 +34,7 @@ struct ParameterSpec {
   DType dtype = DType::f32;
   Init init;
   Role role = Role::trained;
-  Division division;
+  ShardSpec shard_spec;
 
   bool is_trainable() const { return role == Role::trained || role == Role::adapter; }
 };

@@ -12,7 +12,7 @@ namespace {
 
 // The module `name`, stored as [in, parts * out], as `parts` products of width `out`.
 Values project(ModelBuilder& b, const std::string& name, Value x, int64_t out, double stddev,
-               Division division, int64_t parts = 1) {
+               ShardSpec shard_spec, int64_t parts = 1) {
   const int64_t in = b.width(x);
   StoredTensor weights{name + ".weight", {in, parts * out}, {}, /*transposed_rows=*/parts * out};
   Module adaptable{.name = name, .kind = ModuleKind::transposed};
@@ -21,9 +21,9 @@ Values project(ModelBuilder& b, const std::string& name, Value x, int64_t out, d
   for (int64_t part = 0; part < parts; ++part) {
     const std::string module = parts == 1 ? name : name + "." + std::to_string(part);
     const Value weight =
-        b.unmapped_parameter(module + ".weight", {out, in}, {.stddev = stddev}, division);
-    const Value bias =
-        b.unmapped_parameter(module + ".bias", {out}, {}, division.only(Division::Side::outputs));
+        b.unmapped_parameter(module + ".weight", {out, in}, {.stddev = stddev}, shard_spec);
+    const Value bias = b.unmapped_parameter(module + ".bias", {out}, {},
+                                            shard_spec.only(ShardSpec::Side::outputs));
     weights.pieces.push_back({module + ".weight", 0, out * in});
     adaptable.weights.push_back(module + ".weight");
     biases.pieces.push_back({module + ".bias", 0, out});
@@ -81,15 +81,15 @@ void build_gpt2(ModelBuilder& b) {
     const std::string name = "transformer.h." + std::to_string(layer) + ".";
     Value x = b.layer_norm(name + "ln_1", h, eps);
     const Values qkv =
-        project(b, name + "attn.c_attn", x, hidden, stddev, Division::outputs(heads), 3);
+        project(b, name + "attn.c_attn", x, hidden, stddev, ShardSpec::outputs(heads), 3);
     x = b.attention(qkv[0], qkv[1], qkv[2], head_dim, scale / (scale_by_layer ? layer + 1 : 1));
     h = b.add(h, project(b, name + "attn.c_proj", x, hidden, residual_stddev,
-                         Division::inputs(heads))[0]);
+                         ShardSpec::inputs(heads))[0]);
     x = b.layer_norm(name + "ln_2", h, eps);
     x = b.graph.add(activation,
-                    project(b, name + "mlp.c_fc", x, inner, stddev, Division::outputs()));
+                    project(b, name + "mlp.c_fc", x, inner, stddev, ShardSpec::outputs()));
     h = b.add(h,
-              project(b, name + "mlp.c_proj", x, hidden, residual_stddev, Division::inputs())[0]);
+              project(b, name + "mlp.c_proj", x, hidden, residual_stddev, ShardSpec::inputs())[0]);
   }
   b.end_layers();
   b.finish(b.layer_norm("transformer.ln_f", h, eps), config.flag("tie_word_embeddings", true));

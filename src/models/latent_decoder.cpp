@@ -51,12 +51,12 @@ Block latent_attention(ModelBuilder& b, const LatentDefaults& defaults,
     const Values q_parts = graph.add_all(
         ops::Split(heads, {nope, turning}),
         {b.linear(name + (q_rank ? ".q_b_proj" : ".q_proj"), q_latent, heads * (nope + turning),
-                  /*bias=*/false, Division::outputs(heads))});
+                  /*bias=*/false, ShardSpec::outputs(heads))});
     const Values kv_parts =
         graph.add_all(ops::Split(1, {kv_rank, turning}),
                       {b.linear(name + ".kv_a_proj_with_mqa", x, kv_rank + turning, bias)});
     const Value up =
-        b.matrix(name + ".kv_b_proj", heads * (nope + value), kv_rank, Division::outputs(heads));
+        b.matrix(name + ".kv_b_proj", heads * (nope + value), kv_rank, ShardSpec::outputs(heads));
 
     const Value q = graph.add(ops::Concat(heads),
                               {graph.add(ops::HeadLinear(heads, 0, nope, true), {q_parts[0], up}),
@@ -70,7 +70,7 @@ Block latent_attention(ModelBuilder& b, const LatentDefaults& defaults,
       in.push_back(options.select({name, layer, x, q_latent, table, q, kv, scale}));
     Value y = graph.add(ops::LatentAttention(kv_rank, scale), in);
     y = graph.add(ops::HeadLinear(heads, nope, value, false), {y, up});
-    return b.linear(name + ".o_proj", y, b.width(x), bias, Division::inputs(heads));
+    return b.linear(name + ".o_proj", y, b.width(x), bias, ShardSpec::inputs(heads));
   };
 }
 

@@ -44,10 +44,10 @@ struct Factors {
 void declare(ModelDefinition& model, const Adapter& adapter, bool inner,
              std::map<std::string, Factors>& factors) {
   const Module& module = adapter.module;
-  const Division division = model.parameter(module.weights[0]).division;
+  const ShardSpec shard_spec = model.parameter(module.weights[0]).shard_spec;
   const auto add_parameter = [&](const std::string& name, const Shape& shape, double stddev,
-                                 Division::Side side) {
-    const Division own = division.only(side);
+                                 ShardSpec::Side side) {
+    const ShardSpec own = shard_spec.only(side);
     model.parameters.push_back({name, shape, DType::f32, {.stddev = stddev}, Role::adapter, own});
     return model.graph.add(
         ops::Parameter(name, Type(DType::f32, {shape.begin(), shape.end()}), true, own));
@@ -62,14 +62,14 @@ void declare(ModelDefinition& model, const Adapter& adapter, bool inner,
   // The variance is that of peft's uniform start.
   const std::string a_name = lora_a_name(module.name), prefix = peft_prefix(module, inner);
   const Value a =
-      add_parameter(a_name, per_expert(rank, in), 1 / std::sqrt(3.0 * in), Division::Side::inputs);
+      add_parameter(a_name, per_expert(rank, in), 1 / std::sqrt(3.0 * in), ShardSpec::Side::inputs);
   StoredTensor stored_b{prefix + "lora_B.weight",
                         {std::ssize(module.weights) * out, rank * experts}};
   stored_b.transposed_rows =
       shape.size() == 3 ? experts : 0;  // peft's order is [out, rank, expert].
   for (const std::string& weight : module.weights) {
     factors[weight] = {
-        a, add_parameter(lora_b_name(weight), per_expert(out, rank), 0, Division::Side::outputs),
+        a, add_parameter(lora_b_name(weight), per_expert(out, rank), 0, ShardSpec::Side::outputs),
         adapter.scale()};
     stored_b.pieces.push_back({lora_b_name(weight), 0, experts * out * rank});
   }
@@ -175,7 +175,7 @@ void add_adapters(ModelDefinition& model, std::vector<Adapter> adapters) {
     if (const auto* parameter = node.as<ops::Parameter>()) {
       if (factors.contains(parameter->key)) by_value[node.outputs[0].id] = factors[parameter->key];
       node.op = std::make_shared<ops::Parameter>(parameter->key, parameter->type, false,
-                                                 parameter->division);
+                                                 parameter->shard_spec);
     } else if (node.inputs.size() > 1 && by_value.contains(node.inputs[1].id)) {
       adapt(graph, node, by_value[node.inputs[1].id]);
     }

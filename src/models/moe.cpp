@@ -11,7 +11,7 @@ namespace {
 // memory, or as a matrix for each expert and part.
 Value expert_matrices(ModelBuilder& b, const std::string& module, const std::string& whole,
                       const std::vector<std::string>& parts, int64_t experts, int64_t out,
-                      int64_t in, Division::Side side) {
+                      int64_t in, ShardSpec::Side side) {
   const std::string name = module + "." + whole;
   StoredTensor fused{name, {experts, std::ssize(parts) * out, in}, {}};
   const Value value =
@@ -82,9 +82,9 @@ Value routed_experts(ModelBuilder& b, const std::string& name, Value x, const Mo
   const Value tokens = sorted[0], places = sorted[1];
   const std::string module = name + ".experts";
   const Value gate_up = expert_matrices(b, module, "gate_up_proj", {"gate_proj", "up_proj"},
-                                        experts, width, hidden, Division::Side::outputs);
+                                        experts, width, hidden, ShardSpec::Side::outputs);
   const Value down = expert_matrices(b, module, "down_proj", {"down_proj"}, experts, hidden, width,
-                                     Division::Side::inputs);
+                                     ShardSpec::Side::inputs);
 
   const Values routed = graph.add_all(
       ops::Dispatch(), {graph.add(ops::Gather(b.activation_dtype), {x, tokens}), sorted[2]});

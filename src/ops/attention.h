@@ -25,8 +25,9 @@ struct Keys final : Op {
       if (s.mesh.cp > 1) x = s.resize(x, 0, Dim::symbol(symbols::kShare));
       x = s.graph.add(AllGather(s.groups(Axis::cp)), {x});
     }
-    s.replace(node, node.op, {x}, s.spread(node.inputs[0]));
+    s.replace(node, node.op, {x}, s.state(node.inputs[0]));
   }
+  OutputMemory output_memory() const override { return OutputMemory::first_input; }
 };
 
 // (cache[keys, D], x[tokens, D], slots[tokens]) -> the cache, after cache[slots] = x in place.
@@ -39,6 +40,8 @@ struct CacheWrite final : Op {
     return {in[0]};
   }
   bool has_effects() const override { return true; }
+  OutputMemory output_memory() const override { return OutputMemory::first_input; }
+  OpCost cost(const Operands& o) const override { return {.moved_bytes = 2 * o.in_bytes[1]}; }
 };
 
 struct AttentionBase : Op {
@@ -46,6 +49,9 @@ struct AttentionBase : Op {
   double scale;
 
   AttentionBase(int64_t head_dim, double scale) : head_dim(head_dim), scale(scale) {}
+  OpCost cost(const Operands& o) const override {
+    return at_rate(Op::cost(o), OpCost::Rate::attention);
+  }
 };
 
 // (dout, q, k, v, out, lse) -> (dq, dk, dv)

@@ -8,11 +8,19 @@
 namespace treadle::ops {
 
 struct Collective : Op {
+  // How its bytes travel, for the planner.
+  struct Pattern {
+    int rounds = 1;            // Of the ring.
+    bool sums = false;         // Whether it adds the members' terms.
+    bool is_pairwise = false;  // Whether each member sends every other a piece of its first input.
+  };
+
   SharedGroups groups;
 
   explicit Collective(SharedGroups groups) : groups(std::move(groups)) {}
   std::string attributes() const override { return groups->label; }
   int64_t group_size() const { return std::ssize(groups->groups.at(0)); }
+  virtual Pattern pattern() const { return {}; }
 };
 
 // Sums over each group. The sum is one value that the group shares, so each member gets its whole
@@ -22,6 +30,7 @@ struct AllReduce final : Collective {
   std::string_view name() const override { return "all_reduce"; }
   Types infer(const Types& in) const override { return in; }
   Values backward(Graph&, const Node&, const Values& dy) const override { return dy; }
+  Pattern pattern() const override { return {.rounds = 2, .sums = true}; }
 };
 
 // Marks where a value that a group shares enters work that differs among its members. It is the
@@ -50,6 +59,7 @@ struct ReduceScatter final : Collective {
     for (const Type& type : in) out.push_back(type.with_dim(0, type.dim(0).over(group_size())));
     return out;
   }
+  Pattern pattern() const override { return {.sums = true}; }
 };
 
 // [R, ...] -> [n * R, ...]
@@ -81,6 +91,11 @@ struct AllToAll final : Collective {
     const Values& in = node.inputs;
     return {graph.add(AllToAll(groups, graph.type(in[0]).dim(0)),
                       in.size() == 1 ? dy : Values{dy[0], in[2], in[1]})};
+  }
+  Pattern pattern() const override { return {.is_pairwise = true}; }
+  // Routing is taken to be even: a rank is sent as many rows as it sends.
+  void assume_sizes(const Types& in, Sizes& sizes) const override {
+    if (in.size() == 3) sizes.try_emplace(rows.str(), in[0].dim(0).size(sizes));
   }
 };
 

@@ -57,8 +57,8 @@ struct Dispatch final : Op {
       x = graph.add(Gather(graph.type(x).dtype()), {x, route[2]});
       offsets = route[4];
     }
-    s.define(node.outputs[0], x, Spread::whole);
-    s.define(node.outputs[1], offsets, Spread::whole);
+    s.define(node.outputs[0], x, ShardState::whole);
+    s.define(node.outputs[1], offsets, ShardState::whole);
     s.notes(node.outputs[1]) = route;
   }
 };
@@ -78,7 +78,7 @@ struct Collect final : Op {
       inputs = {s.graph.add(by_rank, {inputs[0], route[3]}), route[1], route[0]};
     }
     s.replace(node, std::make_shared<AllToAll>(s.groups(Axis::ep), s.model.type(y).dim(0)), inputs,
-              s.spread(y));
+              s.state(y));
   }
 };
 

@@ -29,8 +29,8 @@ struct Add final : Op {
   Values backward(Graph&, const Node&, const Values& dy) const override { return {dy[0], dy[0]}; }
   void shard(Sharder& s, const Node& node) const override {
     const Value a = node.inputs[0], b = node.inputs[1];
-    if (s.spread(a) != s.spread(b)) return Op::shard(s, node);
-    s.replace(node, node.op, {s.local(a), s.local(b)}, s.spread(a));
+    if (s.state(a) != s.state(b)) return Op::shard(s, node);
+    s.replace(node, node.op, {s.local(a), s.local(b)}, s.state(a));
   }
 };
 
@@ -58,7 +58,7 @@ struct Scale final : Op {
     return {graph.add(*this, dy)};
   }
   void shard(Sharder& s, const Node& node) const override {
-    s.replace(node, node.op, {s.local(node.inputs[0])}, s.spread(node.inputs[0]));
+    s.replace(node, node.op, {s.local(node.inputs[0])}, s.state(node.inputs[0]));
   }
 };
 

@@ -2,6 +2,8 @@
 // experts, which makes k * T routed rows. No token is ever dropped.
 #pragma once
 
+#include <cmath>
+
 #include "ops/losses.h"
 
 namespace treadle::ops {
@@ -128,12 +130,19 @@ struct GroupedLinear final : Op {
             graph.add(GroupedLinearWeightGrad(), {dy[0], in[0], in[2]})};
   }
   void shard(Sharder& s, const Node& node) const override {
-    auto [inputs, spread] = shard_product(s, node);
+    auto [inputs, state] = shard_product(s, node);
     inputs.push_back(s.whole(node.inputs[2]));
-    s.replace(node, node.op, inputs, spread);
+    s.replace(node, node.op, inputs, state);
   }
   double flops(const Types& in, const Sizes& sizes) const override {
     return product_flops(in[0], in[1], sizes);
+  }
+  // An expert that no row reaches is not read.
+  OpCost cost(const Operands& o) const override {
+    const double experts = o.in[1].dim(0).size(), rows = o.in[0].dim(0).size(o.sizes);
+    OpCost cost = Op::cost(o);
+    cost.moved_bytes -= o.in_bytes[1] * std::pow(1 - 1 / experts, rows);
+    return cost;
   }
 };
 
@@ -159,8 +168,9 @@ struct Combine final : Op {
   }
   void shard(Sharder& s, const Node& node) const override {
     const Values& in = node.inputs;
-    if (s.spread(in[0]) != Spread::partial) return Op::shard(s, node);
-    s.replace(node, node.op, {s.local(in[0]), s.varying(in[1]), s.whole(in[2])}, Spread::partial);
+    if (s.state(in[0]) != ShardState::partial) return Op::shard(s, node);
+    s.replace(node, node.op, {s.local(in[0]), s.varying(in[1]), s.whole(in[2])},
+              ShardState::partial);
   }
 };
 
@@ -198,7 +208,7 @@ struct BalanceLoss final : Loss {
   void shard(Sharder& s, const Node& node) const override {
     const Values& in = node.inputs;
     const Values inputs = {s.all_rows(s.whole(in[0])), s.whole(in[1]), s.whole(in[2])};
-    s.define(node.outputs[0], s.over_cp(s.graph.append(node.op, inputs)[0]), Spread::whole);
+    s.define(node.outputs[0], s.over_cp(s.graph.append(node.op, inputs)[0]), ShardState::whole);
   }
 };
 

@@ -16,6 +16,14 @@ struct HeadBase : Op {
 
   explicit HeadBase(double temperature) : temperature(temperature) {}
   std::string attributes() const override { return number_text(temperature); }
+  // Adds the logits of `h` times `w`, which pass through memory a chunk at a time.
+  OpCost with_logits(OpCost cost, const Type& h, const Type& w, const Sizes& sizes) const {
+    const int64_t rows = h.dim(0).size(sizes);
+    const double row_bytes = 1.0 * sizeof(float) * w.dim(0).size();
+    cost.scratch_bytes = std::min(rows, chunk_rows) * row_bytes;
+    cost.moved_bytes += 3 * rows * row_bytes;
+    return cost;
+  }
 };
 
 // Two more inputs may follow those of the head and of its gradient: a table of logits, and for each
@@ -31,6 +39,13 @@ struct LogProbHeadGrad final : HeadBase {
   }
   double flops(const Types& in, const Sizes& sizes) const override {
     return 2 * product_flops(in[1], in[2], sizes);
+  }
+  OpCost cost(const Operands& o) const override {
+    OpCost cost = with_logits(Op::cost(o), o.in[1], o.in[2], o.sizes);
+    if (o.out_bytes[1] == 0) cost.flops /= 2;  // The head is frozen.
+    const int64_t repeated_rows = o.in[1].dim(0).size(o.sizes) - o.in[6].dim(0).size(o.sizes);
+    cost.flops += 2.0 * repeated_rows * element_count(o.in[2].shape(o.sizes));
+    return cost;
   }
 };
 
@@ -87,10 +102,13 @@ struct LogProbHead final : HeadBase {
     const Value lse = s.graph.add(AllGather(s.groups(Axis::tp)), {share[1]});
     const int64_t vocab = s.model.type(in[1]).dim(0).size();
     s.replace(node, std::make_shared<JoinVocabulary>(*this, s.mesh.tp, vocab, own, share[2]),
-              {logprobs, lse, rows, ids, h, w}, Spread::whole);
+              {logprobs, lse, rows, ids, h, w}, ShardState::whole);
   }
   double flops(const Types& in, const Sizes& sizes) const override {
     return product_flops(in[0], in[1], sizes);
+  }
+  OpCost cost(const Operands& o) const override {
+    return with_logits(Op::cost(o), o.in[0], o.in[1], o.sizes);
   }
 };
 

@@ -76,6 +76,10 @@ inline double attended_pairs(const Types& in, size_t selection, const Sizes& siz
   return length <= k ? pairs : queries * (k - k * (k - 1) / (2 * length));
 }
 
+inline OpCost::Rate attention_rate(const Types& in, size_t selection) {
+  return in.size() > selection ? OpCost::Rate::sparse : OpCost::Rate::attention;
+}
+
 struct LatentAttentionBase : Op {
   int64_t value_width;
   double scale;
@@ -93,6 +97,9 @@ struct LatentAttentionGrad final : LatentAttentionBase {
   }
   double flops(const Types& in, const Sizes& sizes) const override {
     return 4 * attended_pairs(in, 5, sizes) * (in[3].width() + in[1].width());
+  }
+  OpCost cost(const Operands& o) const override {
+    return at_rate(Op::cost(o), attention_rate(o.in, 5));
   }
 };
 
@@ -117,6 +124,9 @@ struct LatentAttention final : LatentAttentionBase {
   double flops(const Types& in, const Sizes& sizes) const override {
     const int64_t heads = in[0].width() / in[1].width();
     return 2 * attended_pairs(in, 2, sizes) * heads * (in[1].width() + value_width);
+  }
+  OpCost cost(const Operands& o) const override {
+    return at_rate(Op::cost(o), attention_rate(o.in, 2));
   }
 };
 
@@ -143,6 +153,9 @@ struct IndexTopK final : IndexerBase {
   double flops(const Types& in, const Sizes& sizes) const override {
     return 2.0 * sizes.at(symbols::kPairs) * in[0].width();
   }
+  OpCost cost(const Operands& o) const override {
+    return at_rate(Op::cost(o), OpCost::Rate::attention);
+  }
 };
 
 // (q, k, w, multiplicity[T], attention's q and kv, [selection]) -> (loss, its slopes in q, k and w)
@@ -167,6 +180,9 @@ struct IndexerLoss final : IndexerBase {
   }
   double flops(const Types& in, const Sizes& sizes) const override {
     return attended_pairs(in, 6, sizes) * (4 * in[0].width() + 2 * in[4].width());
+  }
+  OpCost cost(const Operands& o) const override {
+    return at_rate(Op::cost(o), attention_rate(o.in, 6));
   }
 };
 

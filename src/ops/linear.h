@@ -74,15 +74,15 @@ struct Linear final : Op {
   }
 
   void shard(Sharder& s, const Node& node) const override {
-    auto [inputs, spread] = shard_product(s, node);
+    auto [inputs, state] = shard_product(s, node);
     if (node.inputs.size() == 3) {
-      Value bias = spread == Spread::whole ? s.whole(node.inputs[2]) : s.varying(node.inputs[2]);
-      if (spread == Spread::partial && s.mesh.tp > 1) {
+      Value bias = state == ShardState::whole ? s.whole(node.inputs[2]) : s.varying(node.inputs[2]);
+      if (state == ShardState::partial && s.mesh.tp > 1) {
         bias = s.graph.add(OnFirstRank(s.index(Axis::tp) == 0), {bias});
       }
       inputs.push_back(bias);
     }
-    s.replace(node, node.op, inputs, spread);
+    s.replace(node, node.op, inputs, state);
   }
 
   double flops(const Types& in, const Sizes& sizes) const override {

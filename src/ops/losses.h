@@ -53,7 +53,7 @@ struct PolicyLoss final : Loss {
     const Dim targets = s.model.type(node.inputs[0]).dim(0);
     for (size_t i = 0; i < out.size(); ++i) {
       s.define(node.outputs[i], i == 0 ? s.over_cp(out[i]) : s.own_rows(out[i], targets),
-               Spread::whole);
+               ShardState::whole);
     }
   }
 };

@@ -20,6 +20,7 @@ struct View final : Op {
     return {graph.add(View(graph.type(node.inputs[0])), {dy[0]})};
   }
   bool is_cheap() const override { return true; }
+  OutputMemory output_memory() const override { return OutputMemory::first_input; }
 };
 
 // (dy[N, D], ids[N]) -> [rows, D], each row the sum of those that name it, save row `frozen_row`.
@@ -36,6 +37,7 @@ struct ScatterAdd final : Op {
     require(is_index_list(in[1]) && in[0].dim(0) == in[1].dim(0), *this, in, "needs an id a row");
     return {(widens ? wide(in[0]) : in[0]).with_dim(0, rows)};
   }
+  OpCost cost(const Operands& o) const override { return {.moved_bytes = 3 * o.in_bytes[0]}; }
 };
 
 // (table[R, D], ids[N]) -> [N, D]: an embedding, or a choice of tokens. The id -1 gives zeros. Row
@@ -64,13 +66,14 @@ struct Gather final : Op {
   }
   void shard(Sharder& s, const Node& node) const override {
     const Value table = node.inputs[0];
-    if (s.spread(table) != Spread::rows) return Op::shard(s, node);
+    if (s.state(table) != ShardState::rows) return Op::shard(s, node);
     const auto own = std::make_shared<Gather>(*this);
     own->frozen_row -= own_table_rows(s, table).begin;
     s.replace(node, own, {s.local(table), own_ids(s, table, s.whole(node.inputs[1]))},
-              Spread::partial);
+              ShardState::partial);
   }
   bool is_cheap() const override { return true; }
+  OpCost cost(const Operands& o) const override { return {.moved_bytes = 2 * o.out_bytes[0]}; }
 };
 
 // The identity, through which no gradient passes.
@@ -82,6 +85,7 @@ struct StopGradient final : Op {
   }
   bool is_differentiable() const override { return false; }
   bool is_cheap() const override { return true; }
+  OutputMemory output_memory() const override { return OutputMemory::first_input; }
 };
 
 // ([T, H * a], [T, H * b], ...) -> [T, H * (a + b + ...)], joining the inputs head by head.

@@ -15,14 +15,14 @@ void require_inputs(const Op& op, const Types& in, size_t least, size_t most) {
   require(in.size() >= least && in.size() <= most, op, in, "takes another number of inputs");
 }
 
-std::pair<Values, Spread> shard_product(Sharder& s, const Node& node) {
+std::pair<Values, ShardState> shard_product(Sharder& s, const Node& node) {
   const Value x = node.inputs[0], w = node.inputs[1];
-  if (s.spread(w) == Spread::whole) return {{s.whole(x), s.whole(w)}, Spread::whole};
-  if ((s.spread(w) == Spread::columns) != (s.spread(x) == Spread::columns)) {
+  if (s.state(w) == ShardState::whole) return {{s.whole(x), s.whole(w)}, ShardState::whole};
+  if ((s.state(w) == ShardState::columns) != (s.state(x) == ShardState::columns)) {
     throw GraphError("{}: its input and its weight are divided differently", node.op->name());
   }
   return {{s.varying(x), s.local(w)},
-          s.spread(w) == Spread::rows ? Spread::columns : Spread::partial};
+          s.state(w) == ShardState::rows ? ShardState::columns : ShardState::partial};
 }
 
 std::string number_text(double value) { return fmt::format("{}", static_cast<float>(value)); }

@@ -34,9 +34,14 @@ inline double weight_grad_flops(const Type& dy, const Type& x, const Sizes& size
   return 2.0 * dy.dim(0).size(sizes) * dy.width() * x.width();
 }
 
-// The sharding rule of (x, w, ...) -> x * w^T. Returns the first two inputs and how the product is
-// spread.
-std::pair<Values, Spread> shard_product(Sharder& s, const Node& node);
+inline OpCost at_rate(OpCost cost, OpCost::Rate rate) {
+  cost.rate = rate;
+  return cost;
+}
+
+// The sharding rule of (x, w, ...) -> x * w^T. Returns the first two inputs and the product's
+// shard state.
+std::pair<Values, ShardState> shard_product(Sharder& s, const Node& node);
 
 // The shortest text that reads back as the same float.
 std::string number_text(double value);

@@ -10,7 +10,7 @@ namespace treadle {
 void Op::shard(Sharder& sharder, const Node& node) const {
   Values inputs;
   for (Value input : node.inputs) inputs.push_back(sharder.whole(input));
-  sharder.replace(node, node.op, inputs, Spread::whole);
+  sharder.replace(node, node.op, inputs, ShardState::whole);
 }
 
 Sharder::Sharder(const Graph& model, const Mesh& mesh, int rank, bool splits_context)
@@ -34,9 +34,9 @@ Value Sharder::local(Value old) {
 
 Value Sharder::whole(Value old) {
   Entry& entry = entries_.at(old.id);
-  if (entry.spread == Spread::whole) return local(old);
+  if (entry.state == ShardState::whole) return local(old);
   if (entry.whole) return entry.whole;
-  if (entry.spread == Spread::partial) {
+  if (entry.state == ShardState::partial) {
     return entry.whole = graph.add(ops::AllReduce(groups(Axis::tp)), {entry.value});
   }
   const int64_t width = model.type(old).width();
@@ -48,7 +48,7 @@ Value Sharder::whole(Value old) {
 
 Value Sharder::varying(Value old) {
   Entry& entry = entries_.at(old.id);
-  if (entry.spread == Spread::columns || entry.spread == Spread::rows) return local(old);
+  if (entry.state == ShardState::columns || entry.state == ShardState::rows) return local(old);
   if (!is_floating(model.type(old).dtype())) return whole(old);
   if (!entry.varying || entry.replicas) {
     entry.varying = graph.add(ops::Vary(groups(Axis::tp)), {whole(old)});
@@ -56,23 +56,24 @@ Value Sharder::varying(Value old) {
   return entry.varying;
 }
 
-void Sharder::define(Value old, Value value, Spread spread) {
-  entries_.at(old.id) = {.value = value, .spread = spread};
+void Sharder::define(Value old, Value value, ShardState state) {
+  entries_.at(old.id) = {.value = value, .state = state};
 }
 
-void Sharder::define_trained(Value old, Value value, Spread spread, Axis replicas) {
-  entries_.at(old.id) = {.value = value, .spread = spread, .replicas = groups(replicas)};
+void Sharder::define_trained(Value old, Value value, ShardState state, Axis replicas) {
+  entries_.at(old.id) = {.value = value, .state = state, .replicas = groups(replicas)};
 }
 
 void Sharder::replace(const Node& node, std::shared_ptr<const Op> op, const Values& inputs,
-                      Spread spread) {
+                      ShardState state) {
   const Values outputs = graph.append(std::move(op), inputs);
-  for (size_t i = 0; i < outputs.size(); ++i) define(node.outputs.at(i), outputs[i], spread);
+  for (size_t i = 0; i < outputs.size(); ++i) define(node.outputs.at(i), outputs[i], state);
 }
 
 void Sharder::shard_alike(const Node& node, std::shared_ptr<const Op> on_shares) {
-  const Spread first = spread(node.inputs[0]);
-  if (first == Spread::whole || first == Spread::partial) return node.op->Op::shard(*this, node);
+  const ShardState first = state(node.inputs[0]);
+  if (first == ShardState::whole || first == ShardState::partial)
+    return node.op->Op::shard(*this, node);
   if (!on_shares) on_shares = node.op;
   Values inputs;
   for (Value input : node.inputs) inputs.push_back(varying(input));

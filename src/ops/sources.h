@@ -17,6 +17,8 @@ struct Source : Op {
     require_inputs(*this, in, 0);
     return {type};
   }
+  OpCost cost(const Operands&) const override { return {.runs_kernel = false}; }
+  OutputMemory output_memory() const override { return OutputMemory::outside_the_run; }
 };
 
 // A tensor that comes with each batch.
@@ -26,29 +28,30 @@ struct Input final : Source {
   void shard(Sharder& s, const Node& node) const override {
     Input own = *this;
     own.equal_within = {s.groups(Axis::tp)};
-    s.define(node.outputs[0], s.graph.add(own), Spread::whole);
+    s.define(node.outputs[0], s.graph.add(own), ShardState::whole);
   }
 };
 
 // A tensor of the model.
 struct Parameter final : Source {
   bool trainable;
-  Division division;
+  ShardSpec shard_spec;
 
-  Parameter(std::string key, Type type, bool trainable = true, Division division = {})
-      : Source(std::move(key), std::move(type)), trainable(trainable), division(division) {}
+  Parameter(std::string key, Type type, bool trainable = true, ShardSpec shard_spec = {})
+      : Source(std::move(key), std::move(type)), trainable(trainable), shard_spec(shard_spec) {}
   std::string_view name() const override { return "parameter"; }
   void shard(Sharder& s, const Node& node) const override {
-    const Shape shape = Part(type.shape({}), division, s.mesh, s.rank).shape();
+    const Shape shape = Shard(type.shape({}), shard_spec, s.mesh, s.rank).shape();
     Parameter own(key, Type(type.dtype(), {shape.begin(), shape.end()}), trainable);
-    own.equal_within = {s.groups(division.replicas())};
-    Spread spread = division.dim(shape.size()) + 1 == shape.size() ? Spread::columns : Spread::rows;
-    if (division.side == Division::Side::none) {
-      spread = Spread::whole;
+    own.equal_within = {s.groups(shard_spec.replicas())};
+    ShardState state =
+        shard_spec.dim(shape.size()) + 1 == shape.size() ? ShardState::columns : ShardState::rows;
+    if (shard_spec.side == ShardSpec::Side::none) {
+      state = ShardState::whole;
       own.equal_within.push_back(s.groups(Axis::tp));
     }
-    if (!trainable) return s.define(node.outputs[0], s.graph.add(own), spread);
-    s.define_trained(node.outputs[0], s.graph.add(own), spread, division.replicas());
+    if (!trainable) return s.define(node.outputs[0], s.graph.add(own), state);
+    s.define_trained(node.outputs[0], s.graph.add(own), state, shard_spec.replicas());
   }
 };
 
@@ -69,6 +72,8 @@ struct Sink : Op {
 struct AccumulateGrad final : Sink {
   using Sink::Sink;
   std::string_view name() const override { return "accumulate_grad"; }
+  OpCost cost(const Operands& o) const override { return {.moved_bytes = 3 * o.in_bytes[0]}; }
+  bool accumulates_gradient() const override { return true; }
 };
 
 // Fills a flat tensor with the first elements of its input.
@@ -84,6 +89,7 @@ struct Receive final : Op {
   explicit Receive(Types types) : types(std::move(types)) {}
   std::string_view name() const override { return "receive"; }
   Types infer(const Types&) const override { return types; }
+  OpCost cost(const Operands&) const override { return {.runs_kernel = false}; }
 };
 
 // Hands its inputs to the neighbouring stage.
@@ -91,6 +97,7 @@ struct Send final : Op {
   std::string_view name() const override { return "send"; }
   Types infer(const Types&) const override { return {}; }
   bool has_effects() const override { return true; }
+  OpCost cost(const Operands&) const override { return {.runs_kernel = false}; }
 };
 
 // counts[N] -> the same, once their sum has become the size of `symbol`.
@@ -104,6 +111,7 @@ struct BindSize final : Op {
     require(in.size() == 1 && is_index_list(in[0]), *this, in, "needs counts");
     return in;
   }
+  OutputMemory output_memory() const override { return OutputMemory::first_input; }
 };
 
 }  // namespace treadle::ops

@@ -3,7 +3,7 @@
 
 namespace treadle {
 
-struct Link {
+struct Interconnect {
   double bytes_per_second = 1;  // Of one device, one way.
   double latency = 0;
 };
@@ -21,12 +21,12 @@ struct Hardware {
   double fragmentation = 0;   // What the allocator loses, as a share of the tensors.
 
   int domain = 1;  // How many consecutive ranks the near link joins.
-  Link near;
-  Link far;
+  Interconnect near;
+  Interconnect far;
   // On Gloo the engine builds sums from gathers and exchanges, in messages of its own, so that they
   // round alike on every rank. A GPU's library reduces in place.
   bool stages_messages = false;
-  int seats = 0;  // How many ranks can compute at once, if they share processors.
+  int concurrent_ranks = 0;  // How many ranks can compute at once, if they share processors.
 };
 
 }  // namespace treadle

@@ -34,7 +34,7 @@ LayerPrices::LayerPrices(const ModelDefinition& model, const Partition& partitio
     Pass pass = node.scope.phase == Phase::forward ? Pass::forward : Pass::backward;
     if (node.outputs.size() == 1 && accumulated[node.outputs[0].id]) pass = Pass::weights;
     price.seconds[static_cast<size_t>(pass)] += priced.cost(i).seconds();
-    if (node.as<ops::AccumulateGrad>()) accumulated[node.inputs[0].id] = true;
+    if (node.op->accumulates_gradient()) accumulated[node.inputs[0].id] = true;
     if (pass != Pass::forward) {
       for (Value output : node.outputs) {
         if (read_late[output.id]) price.deferred_bytes += fullness * priced.own_bytes(output);
@@ -120,7 +120,7 @@ PipelineEstimate LayerPrices::simulate(const Pipeline& pipeline, double memory_s
   for (int place = 0; place < pipeline.ranks(); ++place) {
     double held = 0, most = 0;
     for (const Action& action : lists[place]) {
-      if (action.verb != Verb::compute) continue;
+      if (action.kind != ActionKind::compute) continue;
       const Price& stage = stages[action.stage];
       const double deferred = pipeline.splits_backward() ? stage.deferred_bytes : 0;
       if (action.pass == Pass::forward) held += stage.kept_bytes;

@@ -136,7 +136,7 @@ double model_flops(const ModelDefinition& model, const Workload& workload) {
 
   Workload whole = workload;
   whole.micro_batch_tokens = INT64_MAX;
-  const Sizes sizes = deal_workload(whole, 1, 1).mean.sizes(1);
+  const Sizes sizes = estimate_micro_batches(whole, 1, 1).mean.sizes(1);
   double flops = 0;
   for (const Node& node : graph.nodes()) flops += node.op->flops(graph.types(node.inputs), sizes);
   return flops;

@@ -1,8 +1,10 @@
 // The price of a recipe's step, before any weight exists.
 #pragma once
 
+#include "objectives/auxiliary.h"
+#include "objectives/grpo.h"
+#include "objectives/sft.h"
 #include "plan/roles.h"
-#include "train/objectives.h"
 
 namespace treadle {
 

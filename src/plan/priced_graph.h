@@ -1,7 +1,7 @@
 // A graph's time and memory on one device, for one batch.
 //
-// A node takes the time of its arithmetic, by its op's rule, plus that of reading its inputs and
-// writing its outputs. A collective takes that of its links, and nothing runs beside it. A value
+// A node takes the time of the arithmetic and the memory traffic that its op's `cost` gives.
+// A collective takes that of its links, and nothing runs beside it. A value
 // is held from its node to its last reader, as the executor holds it.
 #pragma once
 
@@ -26,7 +26,6 @@ struct Cost {
 
 class PricedGraph {
  public:
-  // Routing is taken to be even: a rank is sent as many rows as it sends.
   PricedGraph(const Graph& graph, Sizes sizes, const Hardware& hardware);
 
   const Cost& cost(size_t node) const { return nodes_[node].cost; }
@@ -54,8 +53,8 @@ class PricedGraph {
   };
 
   void find_storage(const Graph& graph, const Sizes& sizes);
-  double bytes_moved(const Node& node, const Types& in, const Sizes& sizes) const;
-  double message_bytes(const Node& node) const;
+  OpCost cost_of(const Graph& graph, const Node& node, const Sizes& sizes) const;
+  void add_traffic(const Node& node, const Hardware& hardware, PricedNode& priced) const;
 
   std::vector<PricedNode> nodes_;
   std::vector<Storage> values_;

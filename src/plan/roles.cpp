@@ -101,7 +101,7 @@ void run_schedule(RolePlan& plan, const std::vector<StagePrice>& prices, StepKin
     double held = 0, boundary = 0;
     for (const Action& action : lists[place]) {
       const PassPrice& own = price(action.pass, action.stage);
-      if (action.verb == Verb::compute) {
+      if (action.kind == ActionKind::compute) {
         rank.cost.add(own.cost);
         rank.memory.activations = std::max(rank.memory.activations, held + own.peak_bytes);
         held += own.kept_bytes;
@@ -109,7 +109,7 @@ void run_schedule(RolePlan& plan, const std::vector<StagePrice>& prices, StepKin
       }
       boundary = std::max(boundary, own.boundary_bytes);
       // It runs beside the passes, so what it delays counts as idle time.
-      if (action.verb == Verb::send) rank.cost.traffic["pp"].bytes += own.sent_bytes;
+      if (action.kind == ActionKind::send) rank.cost.traffic["pp"].bytes += own.sent_bytes;
     }
     rank.memory.buffers = boundary * (step.ranks[place].peak_receives + 1);
   }
@@ -168,16 +168,16 @@ Memory parameter_memory(const ParameterSpec& parameter, const Partition& partiti
 }
 
 MicroBatches micro_batches_of(const Workload& workload, const Mesh& mesh) {
-  return deal_workload(workload, mesh.dp, least_micro_batches(mesh.pp));
+  return estimate_micro_batches(workload, mesh.dp, least_micro_batches(mesh.pp));
 }
 
 double transfer_seconds(double bytes, const Mesh& mesh, const Hardware& hardware) {
-  const Link& link = mesh.size() <= hardware.domain ? hardware.near : hardware.far;
+  const Interconnect& link = mesh.size() <= hardware.domain ? hardware.near : hardware.far;
   return link.latency + bytes / link.bytes_per_second;
 }
 
 double shared_seconds(double busy_of_all_ranks, const Hardware& hardware) {
-  return hardware.seats > 0 ? busy_of_all_ranks / hardware.seats : 0;
+  return hardware.concurrent_ranks > 0 ? busy_of_all_ranks / hardware.concurrent_ranks : 0;
 }
 
 RolePlan plan_training(const ModelDefinition& model, const Partition& partition,

@@ -1,9 +1,9 @@
 // What training, scoring or sampling costs on one mesh, from the programs that its ranks would run.
 #pragma once
 
-#include "parallel/compile.h"
+#include "batch/workload.h"
+#include "compiler/compile.h"
 #include "plan/priced_graph.h"
-#include "plan/workload.h"
 
 namespace treadle {
 

@@ -36,7 +36,7 @@ class Searcher {
  public:
   explicit Searcher(const Job& job) : job_(job) {
     for (const ParameterSpec& p : job.model.parameters) {
-      if (p.division.by_expert) experts_ = std::gcd(experts_, p.shape[0]);
+      if (p.shard_spec.by_expert) experts_ = std::gcd(experts_, p.shape[0]);
     }
   }
 

@@ -3,7 +3,7 @@
 
 #include <c10/core/Event.h>
 
-#include "kernels/device.h"
+#include "backends/device.h"
 
 namespace treadle {
 

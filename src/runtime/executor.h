@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "runtime/collectives.h"
+#include "distributed/collectives.h"
 #include "runtime/feed.h"
 
 namespace treadle {

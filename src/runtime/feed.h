@@ -1,9 +1,9 @@
 // Batches as a graph takes them.
 #pragma once
 
+#include "backends/key_table.h"
 #include "batch/packer.h"
 #include "graph/mesh.h"
-#include "kernels/key_table.h"
 
 namespace treadle {
 

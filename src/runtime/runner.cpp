@@ -20,20 +20,20 @@ class Runner::Run {
  public:
   Run(const Runner& runner, std::span<const Feed* const> feeds, const RunHooks& hooks)
       : runner_(runner),
-        placement_(runner.model_->placement()),
-        device_(runner.model_->device()),
+        placement_(*runner.context_.placement),
+        device_(runner.context_.backend->device()),
         feeds_(feeds),
         hooks_(hooks) {}
 
   void take(const Actions& actions) {
     open_links(actions);
     for (const Action& action : actions) {
-      switch (action.verb) {
-        case Verb::compute: compute(action); break;
-        case Verb::receive:
+      switch (action.kind) {
+        case ActionKind::compute: compute(action); break;
+        case ActionKind::receive:
           awaited_[key_of(action, action.stage)] = {action.peer, links_.at(action.peer).receive()};
           break;
-        case Verb::send: send(action); break;
+        case ActionKind::send: send(action); break;
       }
     }
     for (auto& [peer, link] : links_) link.finish();
@@ -57,8 +57,8 @@ class Runner::Run {
   void open_links(const Actions& actions) {
     std::map<int, std::vector<Header>> headers;
     for (const Action& action : actions) {
-      if (action.verb == Verb::compute) continue;
-      const bool sends = action.verb == Verb::send;
+      if (action.kind == ActionKind::compute) continue;
+      const bool sends = action.kind == ActionKind::send;
       const OwnStage& stage = runner_.stages_.at(action.stage);
       Header header{action.pass, sends ? next_stage(action) : action.stage, action.micro_batch};
       for (const Type& type : (sends ? stage.sent : stage.received)[index_of(action.pass)]) {
@@ -70,11 +70,11 @@ class Runner::Run {
       links_.try_emplace(peer, placement_.world, runner_.pipeline_, runner_.pipeline_[peer],
                          std::move(own), device_);
     }
-    Link::agree(links_);
+    PipelineLink::agree(links_);
   }
 
   void send(const Action& action) {
-    Link& link = links_.at(action.peer);
+    PipelineLink& link = links_.at(action.peer);
     link.send(mail_.extract(key_of(action, next_stage(action))).mapped());
     // Nothing comes back to free it. But neither does the peer need more from this rank to go on.
     if (!runner_.trains_ && runner_.stages_.size() == 1) link.keep_at_most(kSendsAhead);
@@ -115,7 +115,7 @@ class Runner::Run {
     frame.mail = inputs_of(action);
 
     const size_t begin = mark();
-    stage.executor.run_until(frame, stage.ends[index_of(action.pass)], &runner_.model_->cancel);
+    stage.executor.run_until(frame, stage.ends[index_of(action.pass)], runner_.context_.cancel);
     if (action.pass == Pass::forward) deliver(action.micro_batch, stage.executor.results(frame));
     if (const int to = next_stage(action);
         action.pass != Pass::weights && to >= 0 && to < pipeline.stages()) {
@@ -127,37 +127,40 @@ class Runner::Run {
   }
 
   const Runner& runner_;
-  const Placement& placement_;
+  const RankPlacement& placement_;
   Device device_;
   std::span<const Feed* const> feeds_;
   const RunHooks& hooks_;
   DeviceClock clock_{device_};
   std::vector<std::tuple<PassSpan, size_t, size_t>> spans_;  // With the clock's marks.
   std::vector<std::pair<int, TensorMap>> unread_;
-  std::map<int, Link> links_;  // By the peer's place in the pipeline.
+  std::map<int, PipelineLink> links_;  // By the peer's place in the pipeline.
   std::map<std::pair<int, int>, Frame> frames_;
   std::map<Key, std::vector<Tensor>> mail_;
   std::map<Key, std::pair<int, size_t>> awaited_;  // The link, and the message's number on it.
 };
 
-Runner::Runner(std::vector<Stage> stages, const Model& model, const TensorMap* gradients)
-    : model_(&model), trains_(gradients), pipeline_(model.placement().group(Axis::pp)) {
-  const Bindings bindings{model.weights(), gradients ? *gradients : TensorMap()};
+Runner::Runner(std::vector<Stage> stages, RunContext context, const TensorMap* gradients)
+    : context_(std::move(context)),
+      trains_(gradients),
+      pipeline_(context_.placement->group(Axis::pp)) {
+  const Bindings bindings{*context_.weights, gradients ? *gradients : TensorMap()};
   for (Stage& stage : stages) {
-    if (model.backend().has_cuda_kernels()) fuse_row_ops(stage);
+    if (context_.backend->has_cuda_kernels()) fuse_row_ops(stage);
     std::array<Types, 2> received, sent;
     for (Pass pass : {Pass::forward, Pass::backward}) {
       received[index_of(pass)] = stage.graph.types(stage.received(pass));
       sent[index_of(pass)] = stage.graph.types(stage.sent(pass));
     }
-    Executor executor(std::move(stage.graph), model.backend(), bindings, model.placement().world);
+    Executor executor(std::move(stage.graph), *context_.backend, bindings,
+                      context_.placement->world);
     stages_.emplace(stage.index, OwnStage{std::move(executor), stage.ends, received, sent});
   }
 }
 
 const Actions& Runner::actions(int micro_batches) {
   if (last_actions_.first != micro_batches) {
-    const Placement& placement = model_->placement();
+    const RankPlacement& placement = *context_.placement;
     const Pipeline& pipeline = placement.partition.pipeline();
     std::vector<Actions> lists =
         (trains_ ? training_actions : forward_actions)(pipeline, micro_batches);
@@ -169,7 +172,7 @@ const Actions& Runner::actions(int micro_batches) {
 }
 
 void Runner::run(std::span<const Feed* const> feeds, const RunHooks& hooks) {
-  model_->require_whole();
+  context_.before_run();
   Run(*this, feeds, hooks).take(actions(static_cast<int>(feeds.size())));
 }
 
@@ -186,13 +189,13 @@ const Executor* Runner::lone_executor() const {
   return std::ranges::any_of(executor.graph().nodes(), communicates) ? nullptr : &executor;
 }
 
-std::vector<RankBatch> deal_batches(const Placement& placement, std::span<const Tree> trees,
+std::vector<RankBatch> pack_batches(const RankPlacement& placement, std::span<const Tree> trees,
                                     int64_t token_budget, Coverage coverage) {
   const Mesh& mesh = placement.mesh();
-  const Deal deal{mesh.dp, placement.index(Axis::dp), least_micro_batches(mesh.pp),
-                  placement.partition.token_costs()};
+  const PackOptions options{mesh.dp, placement.index(Axis::dp), least_micro_batches(mesh.pp),
+                            placement.partition.token_costs()};
   std::vector<RankBatch> batches;
-  for (MicroBatch& batch : pack(trees, token_budget, coverage, deal)) {
+  for (MicroBatch& batch : pack(trees, token_budget, coverage, options)) {
     batches.emplace_back(std::move(batch), mesh, placement.rank);
   }
   return batches;

@@ -1,10 +1,11 @@
 // Takes micro-batches through a rank's stages, in the order of its schedule.
 #pragma once
 
+#include "distributed/pipeline_link.h"
+#include "distributed/rank_placement.h"
 #include "passes/split_stages.h"
 #include "runtime/device_clock.h"
-#include "runtime/links.h"
-#include "runtime/model.h"
+#include "runtime/executor.h"
 
 namespace treadle {
 
@@ -28,10 +29,19 @@ struct RunHooks {
   std::vector<PassSpan>* spans = nullptr;
 };
 
+// What a runner needs of a model, which must outlive it.
+struct RunContext {
+  const RankPlacement* placement;
+  const Backend* backend;
+  const TensorMap* weights;
+  const std::atomic<bool>* cancel;
+  std::function<void()> before_run;  // Throws if the weights cannot be used.
+};
+
 class Runner {
  public:
-  // With `gradients` it trains. The model must outlive it.
-  Runner(std::vector<Stage> stages, const Model& model, const TensorMap* gradients = nullptr);
+  // With `gradients` it trains.
+  Runner(std::vector<Stage> stages, RunContext context, const TensorMap* gradients = nullptr);
 
   // Every rank of a pipeline passes the same feeds, and every replica equally many.
   void run(std::span<const Feed* const> feeds, const RunHooks& hooks);
@@ -50,7 +60,7 @@ class Runner {
 
   const Actions& actions(int micro_batches);
 
-  const Model* model_;
+  RunContext context_;
   bool trains_;
   Ranks pipeline_;
   std::map<int, OwnStage> stages_;
@@ -58,7 +68,7 @@ class Runner {
 };
 
 // One replica's micro-batches, as far as they fall to this rank.
-std::vector<RankBatch> deal_batches(const Placement& placement, std::span<const Tree> trees,
+std::vector<RankBatch> pack_batches(const RankPlacement& placement, std::span<const Tree> trees,
                                     int64_t token_budget, Coverage coverage = Coverage::targets);
 
 }  // namespace treadle

@@ -28,8 +28,8 @@ std::string Action::str() const {
   constexpr std::array<std::string_view, 3> kPasses = {"forward", "backward", "weights"};
   std::string name = fmt::format("{}(stage {}, micro-batch {})", kPasses[static_cast<size_t>(pass)],
                                  stage, micro_batch);
-  if (verb == Verb::send) return fmt::format("send {} to rank {}", name, peer);
-  if (verb == Verb::receive) return fmt::format("receive for {} from rank {}", name, peer);
+  if (kind == ActionKind::send) return fmt::format("send {} to rank {}", name, peer);
+  if (kind == ActionKind::receive) return fmt::format("receive for {} from rank {}", name, peer);
   return name;
 }
 

@@ -10,7 +10,7 @@ namespace treadle {
 
 enum class Pass { forward, backward, weights };
 
-enum class Verb {
+enum class ActionKind {
   compute,
   send,     // Posts the outputs of a pass that this rank has computed.
   receive,  // Posts room for the inputs of a pass that this rank will compute. That pass waits.
@@ -19,7 +19,7 @@ enum class Verb {
 // A transfer goes by the pass and stage of the rank that takes the action. Stages that are
 // neighbours on one rank need none.
 struct Action {
-  Verb verb = Verb::compute;
+  ActionKind kind = ActionKind::compute;
   Pass pass = Pass::forward;
   int stage = 0;
   int micro_batch = 0;

@@ -24,7 +24,7 @@ class ListChecker {
       if (const std::string_view fault = fault_in(rank, action); !fault.empty()) {
         throw ScheduleError("rank {}: {} {}", rank, action.str(), fault);
       }
-      taken(action.verb, action) = true;
+      taken(action.kind, action) = true;
     }
     for (int chunk = 0; chunk < pipeline_.chunks(); ++chunk) {
       for (Pass pass : {Pass::forward, Pass::backward, Pass::weights}) {
@@ -34,9 +34,11 @@ class ListChecker {
   }
 
  private:
-  bool& taken(Verb verb, const Action& action) { return taken_[action][static_cast<size_t>(verb)]; }
+  bool& taken(ActionKind kind, const Action& action) {
+    return taken_[action][static_cast<size_t>(kind)];
+  }
   bool computed(Pass pass, int stage, int micro_batch) {
-    return taken(Verb::compute, {Verb::compute, pass, stage, micro_batch});
+    return taken(ActionKind::compute, {ActionKind::compute, pass, stage, micro_batch});
   }
 
   std::string_view fault_in(int rank, const Action& action) {
@@ -45,19 +47,19 @@ class ListChecker {
       return "is no part of this step";
     }
     if (pipeline_.rank_of(action.stage) != rank) return "belongs to another rank";
-    if (taken(action.verb, action)) return "comes twice";
-    if (action.verb == Verb::compute) return fault_in_compute(rank, action);
+    if (taken(action.kind, action)) return "comes twice";
+    if (action.kind == ActionKind::compute) return fault_in_compute(rank, action);
 
-    const bool sends = action.verb == Verb::send;
+    const bool sends = action.kind == ActionKind::send;
     const auto other = sends ? target_stage(pipeline_, action) : source_stage(pipeline_, action);
     if (!other || pipeline_.rank_of(*other) == rank) return "has no other end on another rank";
     if (pipeline_.rank_of(*other) != action.peer) return "names the wrong peer";
-    if (sends && !taken(Verb::compute, action)) return "comes before its pass";
+    if (sends && !taken(ActionKind::compute, action)) return "comes before its pass";
     return {};
   }
 
   std::string_view fault_in_compute(int rank, const Action& action) {
-    const auto& [verb, pass, stage, micro_batch, peer] = action;
+    const auto& [kind, pass, stage, micro_batch, peer] = action;
     if (micro_batch > 0 && !computed(pass, stage, micro_batch - 1)) {
       return "comes before an earlier micro-batch";
     }
@@ -72,27 +74,27 @@ class ListChecker {
     if (pipeline_.rank_of(*source) == rank) {
       return computed(pass, *source, micro_batch) ? "" : "comes before the stage that feeds it";
     }
-    return taken(Verb::receive, action) ? "" : "has no receive before it";
+    return taken(ActionKind::receive, action) ? "" : "has no receive before it";
   }
 
   void require_all(int rank, Pass pass, int stage) {
     const auto require = [&](const Action& action) {
-      if (!taken(action.verb, action)) {
+      if (!taken(action.kind, action)) {
         throw ScheduleError("rank {}: {} is missing", rank, action.str());
       }
     };
-    const auto target = target_stage(pipeline_, {Verb::compute, pass, stage});
+    const auto target = target_stage(pipeline_, {ActionKind::compute, pass, stage});
     const int peer = target ? pipeline_.rank_of(*target) : rank;
     for (int micro_batch = 0; micro_batch < micro_batches_; ++micro_batch) {
-      require({Verb::compute, pass, stage, micro_batch});
-      if (peer != rank) require({Verb::send, pass, stage, micro_batch, peer});
+      require({ActionKind::compute, pass, stage, micro_batch});
+      if (peer != rank) require({ActionKind::send, pass, stage, micro_batch, peer});
     }
   }
 
   const Pipeline& pipeline_;
   int micro_batches_;
   Pass last_pass_;
-  PassTable<std::array<bool, 3>> taken_;  // By verb.
+  PassTable<std::array<bool, 3>> taken_;  // By kind.
 };
 
 // Runs lists that are each sound by themselves against one another.
@@ -130,10 +132,10 @@ class LinkChecker {
   void advance(int rank) {
     for (; next_[rank] < lists_[rank].size(); ++next_[rank]) {
       const Action& action = lists_[rank][next_[rank]];
-      if (action.verb == Verb::compute && awaited_[action]) return;
+      if (action.kind == ActionKind::compute && awaited_[action]) return;
       events_.push_back({&action, rank});
-      if (action.verb == Verb::compute) continue;
-      if (action.verb == Verb::receive) awaited_[action] = 1;
+      if (action.kind == ActionKind::compute) continue;
+      if (action.kind == ActionKind::receive) awaited_[action] = 1;
       Queue& link = links_[link_between(pipeline_, rank, action.peer)];
       link.posted[rank > action.peer].push_back({&action, rank});
       deliver(link);
@@ -143,8 +145,8 @@ class LinkChecker {
   void deliver(Queue& link) {
     if (link.done == link.posted[0].size() || link.done == link.posted[1].size()) return;
     ScheduleEvent from = link.posted[0][link.done], to = link.posted[1][link.done];
-    if (from.action->verb == to.action->verb) return;
-    if (from.action->verb == Verb::receive) std::swap(from, to);
+    if (from.action->kind == to.action->kind) return;
+    if (from.action->kind == ActionKind::receive) std::swap(from, to);
     const Action &send = *from.action, &receive = *to.action;
     if (send.pass != receive.pass || send.micro_batch != receive.micro_batch ||
         target_stage(pipeline_, send) != receive.stage) {

@@ -46,7 +46,7 @@ class OrderWriter {
   void write(Pass pass, int chunk) {
     const int micro_batch = next_[chunk][static_cast<size_t>(pass)]++;
     if (micro_batch >= micro_batches_) return;
-    actions_.push_back({Verb::compute, pass, pipeline_.stage_of(rank_, chunk), micro_batch});
+    actions_.push_back({ActionKind::compute, pass, pipeline_.stage_of(rank_, chunk), micro_batch});
   }
 
   const Pipeline& pipeline_;

@@ -27,10 +27,11 @@ SimulatedStep simulate_step(const Pipeline& pipeline, const std::vector<Actions>
   SimulatedStep step{.ranks = std::vector<SimulatedRank>(lists.size())};
 
   for (const auto& [action, rank, is_arrival] : events) {
-    const auto& [verb, pass, stage, micro_batch, peer] = *action;
+    const auto& [kind, pass, stage, micro_batch, peer] = *action;
     Progress& now = ranks[rank];
     SimulatedRank& total = step.ranks[rank];
-    const int consumer = verb == Verb::send ? target_stage(pipeline, *action).value_or(0) : stage;
+    const int consumer =
+        kind == ActionKind::send ? target_stage(pipeline, *action).value_or(0) : stage;
     Inputs& in = inputs(pass, consumer, micro_batch);
 
     if (is_arrival) {
@@ -38,9 +39,9 @@ SimulatedStep simulate_step(const Pipeline& pipeline, const std::vector<Actions>
       link = std::max(link, in.ready);
       if (costs.transfer_time) link += costs.transfer_time(pass, stage, micro_batch);
       in.ready = link;
-    } else if (verb != Verb::compute) {
+    } else if (kind != ActionKind::compute) {
       in.ready = std::max(in.ready, now.clock);
-      if (verb == Verb::receive) {
+      if (kind == ActionKind::receive) {
         in.received = true;
         total.peak_receives = std::max(total.peak_receives, ++now.receives);
       }

@@ -44,7 +44,8 @@ struct Post {
 
   // Both ends compute the same key. On one beat, activations go before gradients.
   auto link_order() const {
-    const bool from_lower_stage = (action.verb == Verb::send) == (action.pass == Pass::forward);
+    const bool from_lower_stage =
+        (action.kind == ActionKind::send) == (action.pass == Pass::forward);
     const int boundary = action.stage - (from_lower_stage ? 0 : 1);
     return std::tuple(action.peer, beat, action.pass, boundary);
   }
@@ -63,17 +64,17 @@ std::vector<Post> posts_of(const Pipeline& pipeline, int rank, const Actions& co
   };
   std::vector<Post> posts;
   for (int i = 0; i < std::ssize(computes); ++i) {
-    const auto& [verb, pass, stage, micro_batch, peer] = computes[i];
+    const auto& [kind, pass, stage, micro_batch, peer] = computes[i];
     const auto source = source_stage(pipeline, computes[i]);
     if (source && pipeline.rank_of(*source) != rank) {
       const int ready = ends(pass, *source, micro_batch);
-      posts.push_back({{Verb::receive, pass, stage, micro_batch, pipeline.rank_of(*source)},
+      posts.push_back({{ActionKind::receive, pass, stage, micro_batch, pipeline.rank_of(*source)},
                        ready,
                        is_ring ? computes_before(ready) : std::max(i - kReceiveLookahead, 0)});
     }
     const auto target = target_stage(pipeline, computes[i]);
     if (target && pipeline.rank_of(*target) != rank) {
-      posts.push_back({{Verb::send, pass, stage, micro_batch, pipeline.rank_of(*target)},
+      posts.push_back({{ActionKind::send, pass, stage, micro_batch, pipeline.rank_of(*target)},
                        ends[computes[i]],
                        i + 1});
     }
@@ -86,7 +87,7 @@ std::vector<Post> posts_of(const Pipeline& pipeline, int rank, const Actions& co
 void fit_to_links(std::vector<Post>& posts) {
   const auto same_link = [&](size_t i) { return posts[i - 1].action.peer == posts[i].action.peer; };
   for (size_t i = posts.size(); i-- > 1;) {
-    if (same_link(i) && posts[i - 1].action.verb == Verb::receive) {
+    if (same_link(i) && posts[i - 1].action.kind == ActionKind::receive) {
       posts[i - 1].slot = std::min(posts[i - 1].slot, posts[i].slot);
     }
   }

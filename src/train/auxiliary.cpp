@@ -1,8 +1,8 @@
 #include "train/auxiliary.h"
 
 #include "batch/symbols.h"
-#include "runtime/score.h"
-#include "train/objectives.h"
+#include "engine/score.h"
+#include "objectives/auxiliary.h"
 
 namespace treadle {
 

@@ -2,7 +2,7 @@
 // balance loss and the routers' biases.
 #pragma once
 
-#include "runtime/model.h"
+#include "engine/model.h"
 
 namespace treadle {
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "batch/rows.h"
+#include "objectives/grpo.h"
 #include "passes/replay_routing.h"
 #include "runtime/feed.h"
-#include "train/objectives.h"
 
 namespace treadle {
 

@@ -30,7 +30,7 @@ Optimizer::Optimizer(std::shared_ptr<Model> model, const OptimizerOptions& optio
   require_not_negative("weight_decay", options.weight_decay);
   require_not_negative("max_grad_norm", options.max_grad_norm);
 
-  const Placement& placement = model_->placement();
+  const RankPlacement& placement = model_->placement();
   std::vector<std::pair<std::string, Shape>> parts, shares;
   double bytes = 0;
   for (const ParameterSpec& parameter : model_->definition().parameters) {
@@ -59,7 +59,7 @@ void Optimizer::zero_gradients() const {
 }
 
 double Optimizer::gradient_norm() const {
-  const Placement& placement = model_->placement();
+  const RankPlacement& placement = model_->placement();
   std::vector<Tensor> own;
   for (const ParameterSpec* parameter : trained_) {
     if (!placement.partition.answers_for(*parameter, placement.rank)) continue;
@@ -77,7 +77,7 @@ void Optimizer::step(double lr, double scale, double norm) {
     scale *= std::min(1.0, options_.max_grad_norm / (norm + kNormFloor));
   }
   cpu::AdamWStep step{lr, options_.beta1, options_.beta2, options_.eps, 0, scale, ++updates_};
-  const Placement& placement = model_->placement();
+  const RankPlacement& placement = model_->placement();
   for (const ParameterSpec* parameter : trained_) {
     const std::string& name = parameter->name;
     const Interval share = placement.partition.share(*parameter, placement.rank);

@@ -1,7 +1,7 @@
 // AdamW on fp32 master weights, as torch computes it.
 #pragma once
 
-#include "runtime/model.h"
+#include "engine/model.h"
 
 namespace treadle {
 

@@ -6,7 +6,8 @@ namespace {
 enum Column { kRun, kKind, kStage, kMicroBatch, kBegin, kEnd, kColumns };
 
 // By member, as rows of equal length.
-Tensor gather_rows(const Placement& placement, const Ranks& ranks, const std::vector<double>& own) {
+Tensor gather_rows(const RankPlacement& placement, const Ranks& ranks,
+                   const std::vector<double>& own) {
   Tensor all = at::empty({std::ssize(ranks), std::ssize(own)}, at::kDouble);
   placement.world.all_gather(ranks, all, to_tensor(own)).wait("collecting the stages' times");
   return all;
@@ -29,7 +30,7 @@ void StageTimes::add(std::span<const PassSpan> spans, int micro_batches) {
   micro_batches_ += micro_batches;
 }
 
-PipelineTimes StageTimes::gather(const Placement& placement) const {
+PipelineTimes StageTimes::gather(const RankPlacement& placement) const {
   if (placement.mesh().pp == 1) return {};
   const Ranks ranks = placement.group(Axis::pp);
   const double entered = monotonic_seconds();

@@ -16,7 +16,7 @@ class StageTimes {
   // Takes one run of the schedule. Its micro-batches are numbered after the earlier ones.
   void add(std::span<const PassSpan> spans, int micro_batches);
   // Those of this rank's whole pipeline; nothing if that has one rank.
-  PipelineTimes gather(const Placement& placement) const;
+  PipelineTimes gather(const RankPlacement& placement) const;
 
  private:
   std::vector<double> rows_;

@@ -19,7 +19,7 @@ std::optional<double> Trainer::Mean::value() const {
   return count == 0 ? std::nullopt : std::optional(sum / count);
 }
 
-void Trainer::Tally::sum_over_ranks(const Placement& placement) {
+void Trainer::Tally::sum_over_ranks(const RankPlacement& placement) {
   const std::array terms = {&loss,        &computed_tokens, &kl.sum,   &kl.count,
                             &clipped.sum, &gap.sum,         &gap.count};
   const Tensor list = at::empty({std::ssize(terms)}, at::kDouble);
@@ -34,7 +34,7 @@ void Trainer::Tally::sum_over_ranks(const Placement& placement) {
 
 Trainer::Compiled::Compiled(Program program, const Model& model, const Optimizer& optimizer)
     : updater(program, model, optimizer),
-      runner(std::move(program.stages), model, &optimizer.gradients()) {}
+      runner(std::move(program.stages), model.run_context(), &optimizer.gradients()) {}
 
 Trainer::Trainer(std::shared_ptr<Model> model, const TrainerOptions& options)
     : model_(std::move(model)),
@@ -55,7 +55,7 @@ void Trainer::begin(const std::optional<GrpoLoss>& loss, bool replays) {
   // A graph that replays serves for groups without routing too.
   if (!compiled_ || compiled_->loss != loss || (replays && !compiled_->replays)) {
     const ModelDefinition& definition = model_->definition();
-    const Placement& placement = model_->placement();
+    const RankPlacement& placement = model_->placement();
     Objective objective = loss ? grpo_objective(definition, *loss) : sft_objective(definition);
     if (replays) replay_routing(objective.graph, routers_);
     compiled_ = std::make_unique<Compiled>(
@@ -89,11 +89,12 @@ bool Trainer::feed_kept(std::span<RankBatch> batches, const GrpoLoss& loss) {
   model_->kept = kept_;
   if (pending_.measure_gap || !kept_->feed_trainer(model_->revision, batches)) return false;
   if (!compiled_->from_kept) {
-    const Placement& placement = model_->placement();
+    const RankPlacement& placement = model_->placement();
     Program program =
         compile_training(grpo_objective(definition, loss), definition, placement.partition,
                          placement.rank, options_.recompute, &kept_->nodes());
-    compiled_->from_kept.emplace(std::move(program.stages), *model_, &optimizer_.gradients());
+    compiled_->from_kept.emplace(std::move(program.stages), model_->run_context(),
+                                 &optimizer_.gradients());
   }
   return true;
 }
@@ -159,7 +160,7 @@ void Trainer::forward_backward(std::span<const Example> examples, bool last) {
 }
 
 void Trainer::compute(std::span<const Example> examples, bool last) {
-  std::vector<RankBatch> batches = deal_batches(model_->placement(), as_trees(*model_, examples),
+  std::vector<RankBatch> batches = pack_batches(model_->placement(), as_trees(*model_, examples),
                                                 options_.micro_batch_tokens, coverage());
   for (RankBatch& batch : batches) {
     batch.feed_by_target("weights", std::vector<float>(batch.whole.targets.size(), 1));
@@ -226,7 +227,7 @@ void Trainer::compute(std::span<const Group> groups, const GrpoLoss& loss, bool 
     }
   }
   std::vector<RankBatch> batches =
-      deal_batches(model_->placement(), trees, options_.micro_batch_tokens, coverage());
+      pack_batches(model_->placement(), trees, options_.micro_batch_tokens, coverage());
   for (RankBatch& batch : batches) {
     feed_policy_loss(batch, groups, loss);
     if (compiled_->replays) feed_routing(batch, groups, routers_);

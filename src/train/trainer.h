@@ -1,11 +1,13 @@
-// The verbs of a training step: forward_backward, any number of times, then optim_step.
+// The methods of a training step: forward_backward, any number of times, then optim_step.
 #pragma once
 
+#include "engine/kept_activations.h"
+#include "engine/score.h"
+#include "objectives/auxiliary.h"
+#include "objectives/grpo.h"
+#include "objectives/sft.h"
 #include "passes/replay_routing.h"
-#include "runtime/kept_activations.h"
-#include "runtime/score.h"
 #include "train/auxiliary.h"
-#include "train/objectives.h"
 #include "train/stage_times.h"
 #include "train/updater.h"
 
@@ -89,7 +91,7 @@ class Trainer {
     Mean kl, clipped, gap;
     double largest_gap = 0;
 
-    void sum_over_ranks(const Placement& placement);
+    void sum_over_ranks(const RankPlacement& placement);
   };
 
   // The step so far.

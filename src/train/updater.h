@@ -1,7 +1,7 @@
 // Runs a program's Update: the collectives around the optimizer.
 #pragma once
 
-#include "parallel/compile.h"
+#include "compiler/compile.h"
 #include "train/optimizer.h"
 
 namespace treadle {

@@ -10,6 +10,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The same under nohup.
 os.environ["TREADLE_SECRET"] = "Only for the tests' own ranks."
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # Most tests hold the CPU to exact results, and `train.device: auto` would take a GPU.
 if not os.environ.get("TREADLE_GPU_TESTS"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -46,7 +46,7 @@ def _run(attempt):
 
 if __name__ == "__main__":
     from treadle.commands import train  # noqa: F401
-    from treadle.run import grpo, loop, sft  # noqa: F401
+    from treadle.training import run  # noqa: F401
 
     for line in sys.stdin:
         if not (child := os.fork()):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from treadle import hub
-from treadle.errors import InputError
+from treadle.base import hub
+from treadle.base.errors import InputError
 
 ROOT = Path(__file__).parents[2]
 SMOLLM2, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"

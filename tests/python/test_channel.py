@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 import treadle
 from treadle import _channel
+from treadle.base.errors import InputError
 from treadle.channel import ChannelError, Credentials, Options, dial, serve
-from treadle.errors import InputError
 
 PATIENCE = 60.0
 needs_openssl = pytest.mark.skipif(not _channel.has_openssl(), reason="built without OpenSSL")

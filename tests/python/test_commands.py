@@ -19,8 +19,8 @@ from samples import (
     token_rows,
     write_jsonl,
 )
+from treadle.base.progress import note, progress
 from treadle.commands import generate
-from treadle.progress import note, progress
 
 
 def python(code):

@@ -1,4 +1,4 @@
-"""Run folders that earlier releases wrote. They are never made anew; see docs/compatibility.md."""
+"""Run folders that earlier releases wrote. They are never made anew."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from samples import assert_scores_equal, read_jsonl, write_jsonl
-from treadle.run.checkpoints import FORMAT_VERSION
+from treadle.checkpoint.storage import FORMAT_VERSION
 
 STORED = Path(__file__).with_name("stored_runs")
 RUNS = sorted(str(path.parent.relative_to(STORED)) for path in STORED.glob("*/*/recipe.yaml"))

@@ -14,8 +14,8 @@ import pytest
 import traces
 from processes import PATIENCE, job
 from samples import LLAMA, grpo_recipe, outcome, sft_recipe
-from treadle.run.checkpoints import read_checkpoint
-from treadle.run.contents import kept_checkpoints
+from treadle.base.run_files import kept_checkpoints
+from treadle.checkpoint.storage import read_checkpoint
 
 MODEL = {"config": LLAMA | {"vocab_size": 41, "num_hidden_layers": 2, "num_key_value_heads": 2}}
 KILLED = -signal.SIGKILL

@@ -5,7 +5,7 @@ import random
 import pytest
 from samples import GLM, read_jsonl, write_jsonl
 from treadle import load_recipe
-from treadle.recipe_file import built_in_recipes
+from treadle.recipe.loading import built_in_recipes
 
 # Six layers keep GLM-5.2's first group of shared indexers, which both layouts cut through.
 SIZES = {key: value for key, value in GLM.items() if key != "indexer_types"}
@@ -19,19 +19,32 @@ SMALL = [
 ]
 
 
-@pytest.mark.parametrize("name", [name for name in built_in_recipes() if name.startswith("glm")])
-def test_it_trains_on_every_axis_that_it_uses_as_it_does_alone(cli, name):
+RECIPES = [name for name in built_in_recipes() if name.startswith("glm")]
+ALONE = "parallel={dp: 1, tp: 1, pp: 1, vpp: 1, cp: 1, ep: 1, layout: null, schedule: 1f1b}"
+
+
+def shrunken_mesh(name):
+    published = load_recipe(name).parallel.model_dump(include={"dp", "tp", "pp", "vpp", "cp", "ep"})
+    sizes = (f"parallel.{axis}={min(size, 2)}" for axis, size in published.items())
+    return (*sizes, f"parallel.layout={LAYOUTS[published['vpp']]}")
+
+
+def train(cli, name, output, *mesh):
     rng = random.Random(0)
     rows = [{"input_ids": rng.choices(range(40), k=rng.randint(6, 24))} for _ in range(32)]
     write_jsonl("train.jsonl", rows)
-    published = load_recipe(name).parallel.model_dump(include={"dp", "tp", "pp", "vpp", "cp", "ep"})
-    mesh = [f"parallel.{axis}={min(size, 2)}" for axis, size in published.items()]
-    mesh.append(f"parallel.layout={LAYOUTS[published['vpp']]}")
-    cli.ok("train", name, *SMALL, *mesh, "output=spread")
-    alone = [f"parallel.{axis}=1" for axis in published]
-    cli.ok("train", name, *SMALL, *alone, "parallel={layout: null, schedule: 1f1b}", "output=alone")
+    cli.ok("train", name, *SMALL, *mesh, f"output={output}")
+    return read_jsonl(f"{output}/metrics.jsonl")
 
-    ours, theirs = read_jsonl("spread/metrics.jsonl"), read_jsonl("alone/metrics.jsonl")
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_it_trains_alone(cli, name):
+    assert [line["step"] for line in train(cli, name, "alone", ALONE)] == [1, 2]
+
+
+@pytest.mark.parametrize("name", {(shrunken_mesh(n), "lora" in n): n for n in RECIPES}.values())
+def test_each_distinct_mesh_trains_as_one_process_does(cli, name):
+    ours, theirs = train(cli, name, "mesh", *shrunken_mesh(name)), train(cli, name, "alone", ALONE)
     assert [line["step"] for line in ours] == [1, 2]
     for key in ("loss", "grad_norm", "mtp_loss", "indexer_loss"):
         assert [line[key] for line in ours] == pytest.approx([x[key] for x in theirs], rel=1e-3)

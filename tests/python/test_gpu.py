@@ -16,10 +16,11 @@ import treadle
 from gpus import needs_gpus
 from samples import GLM, LLAMA, REWARDS, ROOT, read_jsonl
 from treadle import engine
-from treadle.parallel import gpus
-from treadle.parallel.place import Place
-from treadle.parallel.team import Team
-from treadle.recipe import ParallelSettings
+from treadle.distributed import gpus
+from treadle.distributed.context import RankContext
+from treadle.distributed.group import RankGroup
+from treadle.model.distributed import DistributedModel
+from treadle.recipe.sections import ParallelSettings
 
 RECIPE = {
     "task": "sft",
@@ -114,8 +115,8 @@ def test_decoding_replays_cuda_graphs_and_draws_the_same(device, config, monkeyp
 
 NCCL_ALONE = """
 import torch
-from treadle.parallel.place import Place
-place = Place(0)
+from treadle.distributed.context import RankContext
+place = RankContext(0)
 place.gpu = "cuda:0"
 place.make_groups([(0,)], timeout=3)
 (group,) = place._groups.values()
@@ -166,18 +167,18 @@ def test_a_role_takes_the_gpu_after_those_of_the_roles_before_it(monkeypatch):
     weights = replace(treadle.Source(config=LLAMA).weights(), device="cuda")
     with (
         pytest.raises(treadle.InputError, match="device=cuda:99"),  # The engine is not deceived.
-        Team(ParallelSettings(), first_rank=199) as team,
+        RankGroup(ParallelSettings(), first_rank=199) as rank_group,
     ):
-        team.load(weights)
+        DistributedModel(rank_group, weights)
     assert taken == [99]
 
 
 def test_the_members_of_a_group_give_nccl_one_name_and_other_groups_another(monkeypatch):
     def join(rank):
-        place = Place(rank, store)
-        place.gpu = f"cuda:{rank}"
-        place.make_groups([(0, 1), (0, 2), (0, 1, 2)], timeout=60)
-        return place
+        context = RankContext(rank, store)
+        context.gpu = f"cuda:{rank}"
+        context.make_groups([(0, 1), (0, 2), (0, 1, 2)], timeout=60)
+        return context
 
     def nccl(store, rank, size, options, *device):
         names.append((options.group_name, size))
@@ -195,8 +196,8 @@ def test_the_members_of_a_group_give_nccl_one_name_and_other_groups_another(monk
     )
     monkeypatch.setattr(os, "environ", dict(os.environ))
     with ThreadPoolExecutor(3) as pool:
-        for place in list(pool.map(join, range(3))):
-            place.close()
+        for context in list(pool.map(join, range(3))):
+            context.close()
     assert sorted((size, count) for (_, size), count in Counter(names).items()) == [
         (2, 2),
         (2, 2),

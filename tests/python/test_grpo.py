@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 from samples import GPT2, LLAMA, grpo_recipe, model_folder, read_jsonl, write_jsonl
 from treadle import Source
-from treadle.parallel.models import Model
+from treadle.model.distributed import DistributedModel
 
 
 def run(cli, *overrides):
@@ -128,13 +128,13 @@ def test_memory_for_kept_activations_is_refused_on_the_reference_kernels(cli, mo
 
 def test_the_caches_size_reaches_the_sampler_and_the_plan_and_changes_no_sample(cli, monkeypatch):
     grpo_recipe()
-    sizes, sample = [], Model.sample
+    sizes, sample = [], DistributedModel.sample
 
     def spy(self, prompts, **options):
         sizes.append(options["cache_bytes"])
         return sample(self, prompts, **options)
 
-    monkeypatch.setattr(Model, "sample", spy)
+    monkeypatch.setattr(DistributedModel, "sample", spy)
     small = f"grpo.cache_gib={2**-20:.20f}"
     assert run(cli)[1] == run(cli, "output=small", small)[1]
     assert sizes == [2 << 30] * 2 + [1 << 10] * 2

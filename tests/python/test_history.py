@@ -18,7 +18,7 @@ from samples import (
     read_jsonl,
     sft_recipe,
 )
-from treadle.run.contents import kept_checkpoints
+from treadle.base.run_files import kept_checkpoints
 
 
 def rates():

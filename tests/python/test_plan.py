@@ -13,7 +13,7 @@ import yaml
 from samples import GLM, LLAMA, ROOT, grpo_recipe, model_folder, sft_recipe, token_rows
 from treadle import load_recipe
 from treadle.plan import local
-from treadle.recipe_file import built_in_recipes
+from treadle.recipe.loading import built_in_recipes
 
 GIB = 2**30
 GPUS = {
@@ -69,7 +69,7 @@ def test_the_glm_recipes_are_twelve():
 
 @pytest.mark.parametrize("name", GPUS)
 def test_a_glm_recipe_fits_and_has_the_published_counts(cli, name, monkeypatch):
-    monkeypatch.setattr("treadle.hub.download_model", None)
+    monkeypatch.setattr("treadle.base.hub.download_model", None)
     found, is_old = plan(cli, f"glm{name}"), name.startswith("5.1")
     assert (found["fits"], found["world_size"]) == (True, GPUS[name])
     assert found["parameters"] == (743_911_199_232 if is_old else 743_377_000_704)

@@ -31,7 +31,7 @@ from samples import (
     token_rows,
     write_jsonl,
 )
-from treadle.run.contents import kept_checkpoints
+from treadle.base.run_files import kept_checkpoints
 
 DENSE = LLAMA | {
     "vocab_size": 41,
@@ -131,8 +131,8 @@ def test_a_launcher_that_starts_too_many_ranks_is_refused(cli, monkeypatch):
 def endless_run(*launcher):
     """Two ranks, which give each other up after two seconds of silence."""
     Path("impatient.py").write_text(
-        "from treadle import cli, parallel\nimport treadle.parallel.crew\n"
-        "parallel.crew.SILENCE_SECONDS = 2.0\nraise SystemExit(cli.main())\n"
+        "from treadle import cli\nfrom treadle.distributed import child\n"
+        "child.SILENCE_SECONDS = 2.0\nraise SystemExit(cli.main())\n"
     )
     recipe = dense_recipe(train={"steps": 1_000_000, "save_every": 0}, parallel={"dp": 2})
     return job(sys.executable, *launcher, "impatient.py", "train", recipe)
@@ -253,7 +253,9 @@ def test_the_leader_never_holds_the_whole_model_in_loading_saving_or_exporting(c
     recipe = sft_recipe(model={"path": model_folder("wide", wide), "lora": {"rank": 1}})
     code = """if True:
         import sys, processes
-        from treadle import cli, load_recipe, train
+        from treadle import cli
+        from treadle import load_recipe
+        from treadle import train
         train(load_recipe(sys.argv[1], ["output=warm", f"model.path={sys.argv[2]}"]))
         before = int(processes.status("self", "VmHWM"))
         assert cli.main(["train", sys.argv[1], "parallel.tp=2"]) == 0

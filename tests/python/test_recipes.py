@@ -6,9 +6,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import ROOT, grpo_recipe, sft_recipe
-from treadle import InputError, load_recipe, yaml_text
-from treadle.recipe import KEYS
-from treadle.recipe_file import TRL_NAMES, built_in_recipes, recipe_text
+from treadle import InputError, load_recipe
+from treadle.recipe import yaml_text
+from treadle.recipe.loading import TRL_NAMES, built_in_recipes, recipe_text
+from treadle.recipe.sections import KEYS
 
 pytestmark = pytest.mark.usefixtures("cli")
 

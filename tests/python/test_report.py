@@ -11,10 +11,10 @@ import traces
 from samples import LLAMA, grpo_recipe, read_jsonl, sft_recipe, write_jsonl
 from selenium import webdriver
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from treadle.recipe_file import load_recipe
-from treadle.report.bottleneck import find_bottleneck
-from treadle.report.curves import Series
-from treadle.report.page import Report
+from treadle.recipe.loading import load_recipe
+from treadle.telemetry.report.bottleneck import find_bottleneck
+from treadle.telemetry.report.curves import Series
+from treadle.telemetry.report.page import Report
 
 MARKUP = "</script></pre><script>document.title='x'</script><img src=x><b>&amp; \"é\" {{ 1 }}"
 

@@ -20,8 +20,8 @@ from samples import (
     write_jsonl,
 )
 from treadle import Source
-from treadle.run.checksums import write_checksums
-from treadle.run.shelf import Shelf
+from treadle.checkpoint.checksums import write_checksums
+from treadle.checkpoint.retention import CheckpointRetention
 
 LONGER = {"train": {"steps": 6, "batch_size": 4, "save_every": 2}, "optimizer": {"warmup_steps": 4}}
 
@@ -273,13 +273,13 @@ def test_a_template_is_told_the_day_on_which_the_run_began(cli):
 def test_a_checkpoint_stays_while_a_worker_loads_it(cli):
     paths = [Path(f"run/checkpoints/step-{step:06}") for step in range(4)]
     paths[0].mkdir(parents=True)
-    shelf = Shelf(Path("run"), paths[0], 0)
+    retention = CheckpointRetention(Path("run"), paths[0], 0)
 
     def save(step):
         paths[step].mkdir()
-        shelf.add(paths[step], step, 1)
+        retention.add(paths[step], step, 1)
 
-    with shelf.lending() as lent:
+    with retention.lending() as lent:
         save(1), save(2)
         assert kept() == [lent.name, paths[2].name]
     save(3)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from samples import LLAMA, chat, grpo_recipe, model_folder, outcome, read_jsonl, write_jsonl
 from treadle import Completion, Group, InputError, Prompts, Rewards, Source
+from treadle.base.run_files import kept_checkpoints
 from treadle.rewards.built_in import BUILT_IN
-from treadle.run.contents import kept_checkpoints
 
 
 def recipe_with(body, rows=None, kind="def", **grpo):

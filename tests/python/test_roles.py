@@ -26,12 +26,13 @@ from processes import (
 from safetensors.torch import load_file
 from samples import GLM, LLAMA, REWARDS, grpo_recipe, read_jsonl
 from treadle import Source
-from treadle.recipe_file import load_recipe
+from treadle.recipe.loading import load_recipe
+from treadle.recipe.roles import role_specs
 from treadle.roles import messages, weight_sync
 from treadle.roles.actor import Actor
-from treadle.roles.link import Link
-from treadle.roles.parts import Machine, cores_of, parts_of
-from treadle.roles.placement import Placement
+from treadle.roles.connection import WorkerConnection
+from treadle.roles.cores import Machine, cores_of
+from treadle.roles.placed import PlacedRoles
 
 DENSE = LLAMA | {"vocab_size": 41, "num_hidden_layers": 2, "num_key_value_heads": 2}
 MODELS = {
@@ -115,15 +116,15 @@ def spy(monkeypatch, owner, name, before):
 
 
 def kill_on(monkeypatch, **victims):
-    """Kills the worker that gets the Nth order of a kind: Sample=[N]."""
+    """Kills the worker that gets the Nth request of a kind: Sample=[N]."""
     seen = Counter()
 
-    def before(link, order):
-        seen[kind := type(order).__name__] += 1
+    def before(connection, request):
+        seen[kind := type(request).__name__] += 1
         if seen[kind] in victims.get(kind, ()):
-            os.kill(worker(link.part.name), signal.SIGKILL)
+            os.kill(worker(connection.spec.name), signal.SIGKILL)
 
-    spy(monkeypatch, Link, "post", before)
+    spy(monkeypatch, WorkerConnection, "post", before)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -160,15 +161,20 @@ def test_replicas_draw_samples_of_their_own_for_updates_that_straddle_micro_batc
 def test_rewards_reference_and_actor_begin_while_sampling_goes_on(cli, monkeypatch):
     trained, waits = threading.Event(), []
 
-    def hold_back_the_last(link, order):
-        if isinstance(order, messages.Sample) and '"first_index": 3' in order.options:
+    def hold_back_the_last(connection, request):
+        if isinstance(request, messages.Sample) and '"first_index": 3' in request.options:
             waits.append(trained.wait(PATIENCE))
 
-    spy(monkeypatch, Link, "post", hold_back_the_last)
+    spy(monkeypatch, WorkerConnection, "post", hold_back_the_last)
     spy(monkeypatch, Actor, "forward_backward_grpo", lambda *_: trained.set())
     recipe({"config": DENSE, "lora": {"rank": 2}}, beta=0.1, rollout_micro_batch=None)
     sizes = []
-    spy(monkeypatch, Link, "post", lambda _, order: sizes.append(getattr(order, "size", 0)))
+    spy(
+        monkeypatch,
+        WorkerConnection,
+        "post",
+        lambda _, request: sizes.append(getattr(request, "size", 0)),
+    )
     log = train(cli, APART, "data.eval_path=null")
     assert waits == [True] * 3
     assert_sampled_by_the_actors_very_weights()
@@ -198,7 +204,7 @@ def test_a_samplers_expert_choices_are_not_replayed_once_the_weights_have_moved(
 
 
 def test_a_sync_that_lacks_a_bucket_is_an_error(cli, monkeypatch):
-    spy(monkeypatch, weight_sync.Outlet, "send", lambda outlet, _: outlet._sizes.pop())
+    spy(monkeypatch, weight_sync.WeightSender, "send", lambda sender, _: sender._sizes.pop())
     assert "rollout: " in cli.refused("train", recipe(), APART)
     assert not Path("run/samples.jsonl").exists()
 
@@ -206,12 +212,12 @@ def test_a_sync_that_lacks_a_bucket_is_an_error(cli, monkeypatch):
 def test_sampling_runs_ahead_within_its_bound_and_groups_past_it_are_dropped(cli, monkeypatch):
     recipe(rows=[{"input_ids": [5, 6, 7]}], max_staleness=1, placement="rollout_apart")
 
-    def sync(placement, step, real=Placement.sync):
+    def sync(placement, step, real=PlacedRoles.sync):
         wait_until(lambda: not placement._rollout._jobs)  # As if the actor were the slower role.
         if step != 3:  # As if it had missed one: step 5 is then sampled by the weights of step 2.
             real(placement, step)
 
-    monkeypatch.setattr(Placement, "sync", sync)
+    monkeypatch.setattr(PlacedRoles, "sync", sync)
     train(cli, "train.steps=6")
     assert column("samples", "weight_version") == [v for v in (0, 0, 1, 2, 4, 4) for _ in range(16)]
     assert column("metrics", "staleness/max") == [0, 1, 1, 1, 0, 1]
@@ -316,9 +322,9 @@ def test_no_role_outlives_a_launcher_that_is_killed_mid_step(cli):
 KILLING = """
 import os, pathlib, signal, processes
 def kill(trainer_state, completions):
-    if trainer_state.global_step == 1 and (keeper := pathlib.Path("keeper")).exists():
-        os.kill(*processes.children(int(keeper.read_text())), signal.SIGKILL)
-        keeper.unlink()
+    if trainer_state.global_step == 1 and (parent := pathlib.Path("parent")).exists():
+        os.kill(*processes.children(int(parent.read_text())), signal.SIGKILL)
+        parent.unlink()
     return [None] * len(completions)
 """
 
@@ -330,13 +336,16 @@ def test_a_replica_on_a_launchers_processes_is_restarted_when_one_rank_dies(cli,
     settings = (APART, "rollout.pp=2")
     # The first start gets its weights as if it were on another host.
     spy(
-        monkeypatch, weight_sync.Outlet, "connect", lambda _, x: setattr(x, "nearby", x.attempt > 1)
+        monkeypatch,
+        weight_sync.WeightSender,
+        "connect",
+        lambda _, x: setattr(x, "is_local", x.attempt > 1),
     )
     with (
         job(*TRAIN, *settings, RANK=1, **world) as leader,
         job(*TRAIN, *settings, RANK=2, **world) as follower,
     ):
-        Path("keeper").write_text(str(follower.pid))
+        Path("parent").write_text(str(follower.pid))
         for name, value in (world | {"RANK": 0}).items():
             monkeypatch.setenv(name, str(value))
         log = train(cli, *settings)
@@ -399,7 +408,7 @@ def test_roles_that_cannot_be_are_refused_before_anything_is_written(cli, overri
     assert not Path("run").exists()
 
 
-def test_a_launchers_world_must_seat_every_role(cli, monkeypatch):
+def test_a_launchers_world_must_hold_every_role(cli, monkeypatch):
     world = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     for name, value in world.items():
         monkeypatch.setenv(name, value)
@@ -409,9 +418,11 @@ def test_a_launchers_world_must_seat_every_role(cli, monkeypatch):
 
 def test_cores_go_to_roles_as_asked_and_else_by_their_ranks_on_each_host(cli):
     def shares(hosts, *overrides):
-        parts = parts_of(load_recipe(recipe(beta=1), [DISAGGREGATED, "parallel.dp=2", *overrides]))
+        specs = role_specs(
+            load_recipe(recipe(beta=1), [DISAGGREGATED, "parallel.dp=2", *overrides])
+        )
         machines = [Machine(host, list(range(16)), 16) for host in hosts]
-        return [cores_of(part, parts, machines) for part in parts]
+        return [cores_of(spec, specs, machines) for spec in specs]
 
     assert shares("aaaa") == [8, 4, 4]
     assert shares("aabb") == [16, 8, 8]

@@ -33,9 +33,9 @@ from samples import (
     write_jsonl,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from treadle.parallel.models import Model
+from treadle.base.run_files import kept_checkpoints
+from treadle.model.distributed import DistributedModel
 from treadle.roles.actor import Actor
-from treadle.run.contents import kept_checkpoints
 
 MODEL = {"config": LLAMA | {"vocab_size": 41, "num_key_value_heads": 2}}
 SECTIONS = {"model": MODEL, "train": {"steps": 6, "save_every": 0}}
@@ -125,10 +125,10 @@ EVALUATED = ("data.eval_path=held.jsonl", "train.eval_every=3", "train.eval_on_s
 def test_a_stop_cuts_an_evaluation_short_and_the_resumed_run_makes_it_up(
     cli, monkeypatch, task, step
 ):
-    verb, key = ("evaluate", "eval_loss") if task == "sft" else ("sample", "eval_reward")
+    method, key = ("evaluate", "eval_loss") if task == "sft" else ("sample", "eval_reward")
     (sft_recipe if task == "sft" else grpo_recipe)(**SECTIONS)
     write_jsonl("held.jsonl", token_rows(24))
-    overrides, real = (*EVALUATED, "train.micro_batch_tokens=16"), getattr(Model, verb)
+    overrides, real = (*EVALUATED, "train.micro_batch_tokens=16"), getattr(DistributedModel, method)
 
     def signalling(model, *args, **options):
         if model.version == step and not options.get("step"):
@@ -137,7 +137,7 @@ def test_a_stop_cuts_an_evaluation_short_and_the_resumed_run_makes_it_up(
 
     for _ in range(2):  # The second stop comes while the first one's evaluation is made up.
         with monkeypatch.context() as patch:
-            patch.setattr(Model, verb, signalling)
+            patch.setattr(DistributedModel, method, signalling)
             calls = []
             stopped = cli.run("train", "recipe.yaml", *overrides)
         assert (stopped.status, len(calls)) == (143, 1)

@@ -19,7 +19,7 @@ from samples import (
     token_rows,
     write_jsonl,
 )
-from treadle.run.folder import locked
+from treadle.checkpoint.folder import locked
 
 
 def column(name, run="run"):

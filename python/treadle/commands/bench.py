@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import os
 from typing import NamedTuple
 
 from treadle import _channel
-from treadle.errors import InputError, suggest
-from treadle.progress import note
+from treadle.base.errors import InputError, suggest
+from treadle.base.progress import note
+from treadle.distributed.cores import memory_bytes
 
 _TRANSPORTS = ("local", "shm", "unix", "tcp", "tls")
 _MODES = ("one_in_flight", "round_trip", "stream")
@@ -71,7 +71,7 @@ def _transports(text: str | None) -> list[str]:
 
 
 def _sizes(text: str | None) -> list[int]:
-    largest = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _COPIES_IN_MEMORY
+    largest = memory_bytes() // _COPIES_IN_MEMORY
     if text is None:
         if largest < 10**9:
             note(f"sizes above {largest} bytes are left out: they would not fit in memory")

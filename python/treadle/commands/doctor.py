@@ -1,7 +1,6 @@
 import argparse
 import platform
-
-from treadle.cli import version
+from importlib import metadata
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,3 +43,10 @@ def _describe(device: str) -> str:
         f"{torch.cuda.device_count()} x {gpu.name} (sm_{gpu.major}{gpu.minor}, "
         f"{gpu.total_memory / 2**30:.0f} GiB), kernels {engine.kernels_in_use(device)}"
     )
+
+
+def version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "(not installed as a package)"

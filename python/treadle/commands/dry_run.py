@@ -10,20 +10,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from treadle.data.columns import IGNORE, STARTS, SYSTEMS, fold
-from treadle.data.sets import Dataset, Examples, Prompt, Prompts
+from treadle.base.errors import naming, printable
+from treadle.base.progress import note
+from treadle.checkpoint.folder import check_output
+from treadle.checkpoint.history import History
+from treadle.checkpoint.storage import stored_pins
+from treadle.data.columns import IGNORE, fold
+from treadle.data.sets import Dataset, Prompt, open_dataset
 from treadle.data.splits import open_splits
-from treadle.errors import naming, printable
+from treadle.model.pins import Pins
 from treadle.model.source import Source
-from treadle.pins import Pins
-from treadle.progress import note
-from treadle.recipe import Recipe
+from treadle.recipe.columns import STARTS, SYSTEMS
+from treadle.recipe.schema import Recipe
 from treadle.rewards.calls import Rewards
 from treadle.rewards.runners import TrainerState
 from treadle.roles.launch import check_layouts
-from treadle.run.checkpoints import stored_pins
-from treadle.run.folder import check_output
-from treadle.run.history import History
 
 _ROWS_SHOWN = 3
 _RUNS_SHOWN = 40
@@ -36,21 +37,12 @@ def dry_run(recipe: Recipe, *, all_rows: bool, afresh: bool) -> None:
     check_output(output := Path(recipe.output))
     history = History(recipe, afresh=afresh)
     recipe, pins = history.resumed(recipe), stored_pins(output) if history.resumes else Pins()
-    rows = dict(
-        zip(
-            ("data.path", "data.eval_path"),
-            filter(None, open_splits(recipe.data, pins)),
-            strict=False,
-        )
-    )
+    splits = zip(("data.path", "data.eval_path"), open_splits(recipe.data, pins), strict=True)
     # A source of random weights fetches the config and the tokenizer alone.
     outline = recipe.model.model_copy(update={"init": "random"})
     source = Source.from_settings(recipe.model_copy(update={"model": outline}), pins)
     _check_model(recipe, source)
-    kind = Prompts if recipe.task == "grpo" else Examples
-    sets: dict[str, Any] = {
-        key: kind.for_run(recipe, given, source, all_rows) for key, given in rows.items()
-    }
+    sets = {key: open_dataset(recipe, rows, source, all_rows) for key, rows in splits if rows}
     data = sets["data.path"]
     shown = _rows_to_show(data)
     _print(f"{recipe.task} on {source.name}")
@@ -60,8 +52,8 @@ def dry_run(recipe: Recipe, *, all_rows: bool, afresh: bool) -> None:
     for key, described in sets.items():
         _print("", *_statistics(key, described, recipe))
     _print("", _extent(recipe, data))
-    if recipe.task == "grpo":
-        rewards = Rewards.for_run(recipe, source, data, sets.get("data.eval_path"))
+    if needed := recipe.needs.rewards:
+        rewards = Rewards.for_run(needed, source, data, sets.get("data.eval_path"))
         prompts = [prompt for index in shown for prompt in data.at(index)]
         with closing(rewards):
             _print("", *_try_rewards(rewards, prompts, recipe, source))
@@ -144,21 +136,21 @@ def _statistics(key: str, data: Dataset[Any], recipe: Recipe) -> Iterator[str]:
         yield f"{key}: {count:,} rows, {len(lengths):,} kept, {count - len(lengths):,} dropped"
     median, high = (lengths[math.ceil(share * len(lengths)) - 1] for share in (0.5, 0.95))
     yield (
-        f"  tokens in a {'prompt' if recipe.task == 'grpo' else 'row'}: least {lengths[0]:,}, "
+        f"  tokens in a {'prompt' if recipe.needs.sampler else 'row'}: least {lengths[0]:,}, "
         f"median {median:,}, mean {fmean(lengths):,.1f}, 95th percentile {high:,}, "
         f"most {lengths[-1]:,}"
     )
-    if recipe.task == "sft":
+    if not recipe.needs.sampler:
         yield f"  learned: {data.targets:,} of {sum(lengths):,} tokens"
     if others := [name for name in data.columns if not data.rows.is_read(name)]:
-        use = "columns for rewards" if recipe.task == "grpo" else "columns that are not read"
+        use = "columns for rewards" if recipe.needs.rewards else "columns that are not read"
         yield f"  {use}: {', '.join(others[:40])}"
     yield from (f"  {remark}" for remark in data.remarks)
 
 
 def _extent(recipe: Recipe, data: Dataset[Any]) -> str:
     train, pack = recipe.train, recipe.data.pack_length
-    unit = f"packs of {pack:,} tokens" if pack else "prompts" if recipe.task == "grpo" else "rows"
+    unit = f"packs of {pack:,} tokens" if pack else "prompts" if recipe.needs.sampler else "rows"
     steps = train.steps or data.order(recipe).batches_left(0)
     about = "about " if data.sample and train.epochs else ""
     return f"The run takes {about}{steps:,} steps of {train.batch_size:,} {unit}."
@@ -170,7 +162,7 @@ def _try_rewards(
     """One call of each function, on whole groups that take a row's own answer and a wrong one."""
     from treadle.engine import Completion, Group
 
-    n = recipe.grpo.num_generations
+    n = recipe.sampling.num_generations
     made_up = [_made_up(prompt, source) for prompt in prompts]
     groups = [
         Group(prompt.ids, [Completion(pair[member % 2]) for member in range(n)])

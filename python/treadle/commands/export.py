@@ -2,12 +2,12 @@ import argparse
 from pathlib import Path
 from typing import get_args
 
-from treadle.errors import InputError
-from treadle.files import writing_folder
+from treadle.base.errors import InputError
+from treadle.base.files import writing_folder
+from treadle.base.run_files import belongs_to_run, kept_checkpoints
+from treadle.checkpoint import exports, storage
 from treadle.model.source import require_vacant
-from treadle.recipe import StoredDType
-from treadle.run import checkpoints, exports
-from treadle.run.contents import belongs_to_run, kept_checkpoints
+from treadle.recipe.sections import StoredDType
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,11 +32,11 @@ def run(args: argparse.Namespace) -> None:
     if belongs_to_run(out):
         raise InputError(f"--out {out} is among a run's own files; choose another")
     if args.step is None:
-        latest = checkpoints.latest_checkpoint(args.run.expanduser())
+        latest = storage.latest_checkpoint(args.run.expanduser())
         assert latest
         checkpoint, state = latest
     else:
-        checkpoint, state = kept[args.step], checkpoints.read_checkpoint(kept[args.step])
+        checkpoint, state = kept[args.step], storage.read_checkpoint(kept[args.step])
     if args.adapter:
         exports.require_adapter(checkpoint)
     with writing_folder(out) as partial:

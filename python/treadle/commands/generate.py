@@ -3,18 +3,14 @@ import itertools
 import math
 from collections.abc import Callable
 
+from treadle.base.files import json_line, writing_file
+from treadle.base.progress import progress
 from treadle.commands import inference
 from treadle.data.sets import Prompts
-from treadle.files import json_line, writing_file
-from treadle.progress import progress
+from treadle.model.distributed import DistributedModel
+from treadle.roles.sampling import sampling_options
 
-_KEYS = (
-    "grpo.top_k",
-    "grpo.top_p",
-    "grpo.stop_tokens",
-    "grpo.rollout_micro_batch",
-    "grpo.cache_gib",
-)
+_KEYS = ("top_k", "top_p", "stop_tokens", "rollout_micro_batch", "cache_gib")
 _SAMPLES_AT_ONCE = 1024
 
 
@@ -38,30 +34,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    inference.run(args, _KEYS, _generate)
+    inference.run(args, [f"grpo.{key}" for key in _KEYS], _generate)
 
 
 def _generate(args: argparse.Namespace, job: inference.Job) -> None:
-    settings, source, rows, max_length = (
-        job.settings,
-        job.source,
-        job.rows,
-        job.settings.data.max_length,
-    )
+    settings, source, rows = job.settings, job.source, job.rows
+    max_length = settings.data.max_length
     with writing_file(args.out) as out:
-        from treadle.run.sampling import sample_in_order
-
         wanted = args.max_tokens or 1
         data = Prompts(rows, source, max_length=max_length, max_tokens=wanted, overlong="refuse")
         room = (source.info.position_limit or math.inf) - max(data.lengths)
-        settings.grpo.max_completion_length = args.max_tokens or int(min(256, room))
-        settings.grpo.temperature, settings.train.seed = args.temperature, args.seed
-        job.team.expect(*data.typical_group(args.n, settings.grpo.max_completion_length))
-        model = job.team.load(source.weights(dtype=settings.model.dtype, seed=args.seed))
+        settings.sampling.max_completion_length = args.max_tokens or int(min(256, room))
+        settings.sampling.temperature, settings.train.seed = args.temperature, args.seed
+        job.rank_group.expect(*data.typical_group(args.n, settings.sampling.max_completion_length))
+        weights = source.weights(dtype=settings.model.dtype, seed=args.seed)
+        model = DistributedModel(job.rank_group, weights)
         done, remaining = 0, iter(data)
         with progress("prompt", len(data)) as display:
             while prompts := list(itertools.islice(remaining, max(1, _SAMPLES_AT_ONCE // args.n))):
-                groups = sample_in_order(model, source, settings, prompts, args.n, 0, done)
+                options = sampling_options(source, settings, args.n, 0, done)
+                sampled = model.sample([prompt.ids for prompt in prompts], **options)
+                groups = sorted(sampled, key=lambda group: group.index)
                 for group in groups:
                     for completion in group.completions:
                         sample = {

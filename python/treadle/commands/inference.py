@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from treadle.base.errors import InputError
+from treadle.base.run_files import belongs_to_run
+from treadle.commands import add_overrides
 from treadle.data.rows import Rows
 from treadle.data.splits import open_rows
-from treadle.errors import InputError
+from treadle.distributed.group import RankGroup, run_on_ranks
+from treadle.model.pins import Pins
 from treadle.model.source import Source
-from treadle.parallel.launch import run_on_team
-from treadle.parallel.team import Team
-from treadle.pins import Pins
-from treadle.recipe import Settings
-from treadle.recipe_file import assign, check_key, parse_overrides, validate
-from treadle.run.contents import belongs_to_run
+from treadle.recipe.loading import assign, check_key, parse_overrides, validate
+from treadle.recipe.sections import Settings
 
 _SHARED_KEYS = (
     *("model.config", "model.dtype", "model.init", "model.adapter"),
@@ -28,9 +28,7 @@ _SHARED_KEYS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id, or a model, peft or run folder")
     parser.add_argument("data", metavar="DATA", help="a file, a glob, a hub data set or a task")
-    parser.add_argument(
-        "overrides", metavar="key=value", nargs="*", default=[], help="such as model.dtype=bfloat16"
-    )
+    add_overrides(parser, "model.dtype=bfloat16")
     parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="JSONL to write")
 
 
@@ -39,7 +37,7 @@ class Job:
     settings: Settings
     source: Source
     rows: Rows
-    team: Team
+    rank_group: RankGroup
 
 
 def run(
@@ -56,13 +54,13 @@ def run(
         assign(tree, key, value, Path())
     settings = validate(Settings, tree)
 
-    def lead(team: Team) -> None:
+    def lead(rank_group: RankGroup) -> None:
         source, rows = _open_inputs(args, settings)
         _ = source.info  # A fault in the config is not the layout's.
-        team.check(source.weights())
-        work(args, Job(settings, source, rows, team))
+        source.weights().process_groups(rank_group.layout)  # Refuses one that does not fit.
+        work(args, Job(settings, source, rows, rank_group))
 
-    run_on_team(settings.parallel, lead)
+    run_on_ranks(settings.parallel, lead)
 
 
 def _open_inputs(args: argparse.Namespace, settings: Settings) -> tuple[Source, Rows]:

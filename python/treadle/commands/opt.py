@@ -3,8 +3,8 @@ import sys
 from pathlib import Path
 
 from treadle._hlo import MAX_BYTES, simplify
-from treadle.errors import InputError, naming
-from treadle.files import decode
+from treadle.base.errors import InputError, naming
+from treadle.base.files import decode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

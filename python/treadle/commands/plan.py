@@ -2,23 +2,22 @@ import argparse
 import json
 
 from treadle import _plan
-from treadle.errors import InputError
+from treadle.base.errors import InputError
+from treadle.base.progress import note
+from treadle.commands import add_overrides
 from treadle.plan import local, pricing, text
 from treadle.plan.hardware import Hardware, read_gpu
-from treadle.plan.request import world_size
+from treadle.plan.inputs import PlanInputs
 from treadle.plan.slurm import batch_script
-from treadle.plan.subject import Subject
-from treadle.progress import note
-from treadle.recipe_file import load_recipe
+from treadle.recipe.loading import load_recipe
+from treadle.recipe.roles import world_size
 
 _MOST_RANKS = 2**16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file or a built-in name")
-    parser.add_argument(
-        "overrides", metavar="key=value", nargs="*", default=[], help="such as cluster.gpu=h100"
-    )
+    add_overrides(parser, "cluster.gpu=h100")
     parser.add_argument("--json", action="store_true", help="print JSON, not text")
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--search", action="store_true", help="find the best layouts that fit")
@@ -34,13 +33,13 @@ def run(args: argparse.Namespace) -> None:
     _check(args, recipe.cluster.gpu)
     if args.slurm and recipe.cluster.gpu and recipe.train.device == "cpu":
         raise InputError("--slurm would book GPUs for train.device=cpu; set cluster.gpu=null")
-    subject, gpu, dtype = Subject.of(recipe), recipe.cluster.gpu, recipe.model.dtype
+    inputs, gpu, dtype = PlanInputs.of(recipe), recipe.cluster.gpu, recipe.model.dtype
     ranks = world_size(recipe)
     # A layout that the model refuses is refused before the machine is measured.
     outline = read_gpu(gpu, dtype) if gpu else local.unmeasured(min(ranks, _MOST_RANKS), dtype)
-    subject.check_roles(outline)
+    inputs.check_roles(outline)
     if args.graph or not gpu:
-        graph, before, after = _plan.rank_graph(subject.request(outline), args.rank or 0)
+        graph, before, after = _plan.rank_graph(inputs.request(outline), args.rank or 0)
         if args.graph and not args.json:
             print(text.graph_text(graph, before, after))
             return
@@ -49,12 +48,12 @@ def run(args: argparse.Namespace) -> None:
         return outline if gpu else local.measured(ranks, dtype, anew=anew)
 
     own = hardware(ranks, anew=args.measure)
-    plan = pricing.price(subject, own)
+    plan = pricing.price(inputs, own)
     if args.graph:
         plan["graph"] = graph
     if args.search:
         ranks = args.gpus or ranks
-        plan["search"] = pricing.search(subject, hardware(ranks), plan, ranks)
+        plan["search"] = pricing.search(inputs, hardware(ranks), plan, ranks)
     if args.slurm:
         plan["slurm"] = batch_script(recipe, [args.recipe, *args.overrides], plan, own)
         if not plan["fits"]:
@@ -65,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     elif args.search:
         print(text.search_text(plan, plan["search"], ranks))
     else:
-        print(plan.get("slurm") or text.plan_text(plan, subject))
+        print(plan.get("slurm") or text.plan_text(plan, inputs))
 
 
 def _check(args: argparse.Namespace, gpu: str | None) -> None:

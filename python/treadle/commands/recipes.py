@@ -1,7 +1,7 @@
 import argparse
 
-from treadle.errors import InputError, suggest
-from treadle.recipe_file import built_in_recipes, built_in_text
+from treadle.base.errors import InputError, suggest
+from treadle.recipe.loading import built_in_recipes, built_in_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

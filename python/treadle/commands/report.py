@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from treadle.report.page import Report
+from treadle.telemetry.report.page import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,26 +1,21 @@
 import argparse
+from functools import partial
 
+from treadle.base.errors import InputError
+from treadle.commands import add_overrides
 from treadle.commands.dry_run import dry_run
-from treadle.errors import InputError
-from treadle.parallel.launch import is_leader
-from treadle.recipe_file import load_recipe
-from treadle.run.launch import train
+from treadle.distributed.group import is_leader
+from treadle.recipe.loading import load_recipe
+from treadle.training.launch import train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a YAML file or a built-in name")
-    parser.add_argument(
-        "overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=200"
-    )
-    parser.add_argument(
-        "--dry-run", action="store_true", help="show rows, lengths and rewards; train nothing"
-    )
-    parser.add_argument(
-        "--all-rows", action="store_true", help="with --dry-run: tokenise all of large data"
-    )
-    parser.add_argument(
-        "--overwrite", action="store_true", help="remove the run in the output, and start afresh"
-    )
+    add_overrides(parser, "train.steps=200")
+    flag = partial(parser.add_argument, action="store_true")
+    flag("--dry-run", help="show rows, lengths and rewards; train nothing")
+    flag("--all-rows", help="with --dry-run: tokenise all of large data")
+    flag("--overwrite", help="remove the run in the output, and start afresh")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -5,8 +5,8 @@ import re
 import warnings
 from typing import Any
 
+from treadle.base.errors import InputError
 from treadle.data.records import as_bytes, parse, serialize
-from treadle.errors import InputError
 
 _MAX_LITERAL = 1 << 20  # Python's parser takes hundreds of bytes for each that it reads.
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")

@@ -7,32 +7,14 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
+from treadle.base.errors import InputError, nearest, suggest
 from treadle.data.cells import unpacked
-from treadle.errors import InputError, nearest, suggest
+from treadle.recipe.columns import ANSWERS, CHATS, QUESTIONS, READ, STARTS, SYSTEMS
 
 Columns = dict[str, Any]
 Mapped = Mapping[str, str | Mapping[str, str] | None]
 """data.columns."""
 IGNORE = -100  # The label of a token that is no target.
-
-# The columns that say what a row means. Any other is for reward functions alone.
-CHATS = ("messages", "conversations", "conversation")
-QUESTIONS = ("user", "instruction", "query")
-ANSWERS = ("completion", "assistant", "output", "response", "chosen")
-PASSAGES = ("input", "context", "passage")
-SYSTEMS = ("system", "system_prompt", "system_message")
-MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-MARKS = ("label", "kto_tag")
-WEIGHTS = ("weight", "loss_weight")
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-STARTS = ("input_ids", *CHATS, "prompt", "text", *QUESTIONS)
-_OF_TOKENS = ("labels", "attention_mask", *MASKS, "seq_lengths", "position_ids")
-_OF_CHATS = ("tools", "functions", "toolconfig", "documents", "chat_template_kwargs")
-_OF_TURNS = ("history", "reasoning_content", "enable_thinking")
-READ = dict.fromkeys((
-    *STARTS, *ANSWERS, *PASSAGES, *SYSTEMS, *MARKS, *WEIGHTS, *MEDIA,
-    *_OF_TOKENS, *_OF_CHATS, *_OF_TURNS,
-))  # fmt: skip
 
 _FIXED = (*SYSTEMS, "instruction")
 _LISTS = ("messages", "tools", "input_ids", "labels", "attention_mask", "chat_template_kwargs")
@@ -207,12 +189,8 @@ def _fill(pattern: str, paths: Mapping[str, list[str]], row: Columns) -> str | N
         if not found[1]:
             return found[0][0] if found[0] in ("{{", "}}") and values else found[0]
         value = values[found[1].strip()]
-        return (
-            value
-            if isinstance(value, str)
-            else ""
-            if value is None
-            else json.dumps(value, ensure_ascii=False)
-        )
+        if value is None:
+            return ""
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     return _FIELD.sub(text, pattern)

@@ -9,15 +9,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from treadle.data import columns
+from treadle.base.errors import InputError, brief
 from treadle.data.cells import as_flag, unpacked
-from treadle.data.columns import ANSWERS, CHATS, PASSAGES, QUESTIONS, SYSTEMS
-from treadle.data.fields import Fields, Part, all_text, is_within
+from treadle.data.fields import Content, Fields, all_text, is_within
 from treadle.data.forms import Conversation, Form, Message, Text
 from treadle.data.messages import read_messages
 from treadle.data.token_rows import read_tokens
 from treadle.data.tools import is_padded, read_tools, without_nulls
-from treadle.errors import InputError, brief
+from treadle.recipe import columns
+from treadle.recipe.columns import ANSWERS, CHATS, PASSAGES, QUESTIONS, SYSTEMS
 
 _EXAMPLES = "text, messages, prompt with completion, or input_ids"
 _PROMPTS = "prompt, messages or input_ids"
@@ -61,11 +61,9 @@ def read_prompt(row: Fields) -> Form:
         if len(sequences := read_tokens(row)) > 1:
             raise InputError(f"it packs {len(sequences)} sequences, and a prompt is one")
         return sequences
-    starts = (
-        ["prompt"]
-        if row.lenient and "prompt" in row
-        else row.present((*CHATS, "prompt", *QUESTIONS))
-    )
+    starts = row.present((*CHATS, "prompt", *QUESTIONS))
+    if row.lenient and "prompt" in row:
+        starts = ["prompt"]
     if not starts:
         raise row.lack((name for name in columns.STARTS if name != "text"), _PROMPTS)
     name, opening = starts[0], _opening(row, starts, answered=False)
@@ -82,7 +80,7 @@ def read_prompt(row: Fields) -> Form:
     return _conversation(row, name, opening, len(opening))
 
 
-def _opening(row: Fields, starts: list[str], *, answered: bool) -> Part:
+def _opening(row: Fields, starts: list[str], *, answered: bool) -> Content:
     """What the first of `starts` holds. The others must add nothing to it."""
     name, *others = starts
     if name in QUESTIONS:
@@ -101,7 +99,7 @@ def _two_forms(first: str, second: str) -> str:
     return f"both {first} and {second} could be what the row means; choose one, with {ways}"
 
 
-def _is_copy(row: Fields, other: str, name: str, opening: Part, *, answered: bool) -> bool:
+def _is_copy(row: Fields, other: str, name: str, opening: Content, *, answered: bool) -> bool:
     """Whether the second form `other` only repeats the row's first."""
     if other in ("user", "query") and set(row.present(ANSWERS)) <= {"completion"}:
         return True  # With no answer to it, it is a name or a search.
@@ -143,7 +141,7 @@ def _history(row: Fields) -> list[Message]:
     return read_messages(turns, "history") if turns else []
 
 
-def _answer(row: Fields, name: str, opening: Part) -> Part:
+def _answer(row: Fields, name: str, opening: Content) -> Content:
     """Empty for a chat that holds its own."""
     given = row.present(ANSWERS)
     is_whole = name in CHATS and isinstance(opening, list) and opening[-1].role == "assistant"
@@ -225,17 +223,15 @@ def _conversation(
         messages, prompt_length = [system, *messages], prompt_length + bool(prompt_length)
     if "reasoning_content" in row.naming.ignored:
         messages = [replace(message, reasoning=None) for message in messages]
-    tools = [
-        t for key in row.present(("tools", "functions", "toolconfig")) for t in read_tools(row[key])
-    ]
+    listed = row.present(("tools", "functions", "toolconfig"))
+    tools = [tool for key in listed for tool in read_tools(row[key])]
     if tools or any(message.calls for message in messages):
         lists = (row[key] for key in row.present((name, *ANSWERS)) if isinstance(row[key], list))
         if is_padded([given for listed in lists for given in listed], tools):
             tools = without_nulls(tools)
             messages = [replace(m, calls=without_nulls(m.calls)) for m in messages]
-    return Conversation(
-        messages, prompt_length, _variables(row) | ({"tools": tools} if tools else {})
-    )
+    variables = _variables(row) | ({"tools": tools} if tools else {})
+    return Conversation(messages, prompt_length, variables)
 
 
 def _variables(row: Fields) -> dict[str, Any]:

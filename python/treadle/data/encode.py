@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Iterable
 
+from treadle.base.errors import InputError
 from treadle.data.columns import IGNORE
 from treadle.data.forms import Conversation, Form, Message, Text, Tokens
 from treadle.data.rendering import render_example, render_prompt
-from treadle.errors import InputError
 from treadle.model.source import Source
 from treadle.model.template import Turn
 from treadle.model.tokenizer import MAX_TOKENS
@@ -27,9 +27,8 @@ def encode_example(
         sequences = [_text(form, source, most)] if isinstance(form, Text) else form
     for sequence in sequences:
         _check_vocabulary(sequence.ids, source, form)
-        _check_vocabulary(
-            [x for x in sequence.labels if x != IGNORE] or [0], source, form, "labels"
-        )
+        labels = [label for label in sequence.labels if label != IGNORE]
+        _check_vocabulary(labels or [0], source, form, "labels")
     return sequences
 
 
@@ -53,9 +52,8 @@ def opened_block(form: Form, ids: list[int], source: Source) -> str:
     if isinstance(form, Conversation) and (last := form.messages[-1]).role == "assistant":
         found = re.match(rf"\s*({_REASONING_TAG})(?!.*(</|\[/))", last.content, re.DOTALL)
         return found[1] if found else ""
-    found = re.search(
-        f"{_REASONING_TAG}$", source.tokenizer.decode(ids[-_TAIL_TOKENS:], special=True)
-    )
+    tail = source.tokenizer.decode(ids[-_TAIL_TOKENS:], special=True)
+    found = re.search(f"{_REASONING_TAG}$", tail)
     return found[0] if found else ""
 
 
@@ -114,10 +112,8 @@ class _Labels:
 
     def ending(self, turn: Turn) -> range:
         """From the end of a turn's text to its stop token, or else to the end of its closer."""
-        own, closed = (
-            self.within(turn.start, turn.end),
-            bisect.bisect_left(self._starts, turn.closer_end),
-        )
+        own = self.within(turn.start, turn.end)
+        closed = bisect.bisect_left(self._starts, turn.closer_end)
         # Some models stop by opening the next turn, hence the one token past the closer.
         for place in range(max(own.start, own.stop - 1), min(closed + 1, len(self.ids))):
             if self.ids[place] in self._source.stop_tokens:
@@ -147,29 +143,21 @@ class _Labels:
                     "the chat template rewrites a message of which only parts are to be learned"
                 )
             end = start + len(content[span.start : span.stop].lstrip())
-            self.forget(
-                range(
-                    bisect.bisect_right(self._ends, start),
-                    bisect.bisect_right(self._ends, min(end, start + len(rest))),
-                )
-            )
+            first = bisect.bisect_right(self._ends, start)
+            self.forget(range(first, bisect.bisect_right(self._ends, min(end, start + len(rest)))))
 
 
 def _conversation(
     conversation: Conversation, source: Source, assistant_only: bool, most: int
 ) -> Tokens:
     text, turns, generations = render_example(conversation, source)
-    tokens, messages, first = (
-        _Labels(text, source, most),
-        conversation.messages,
-        conversation.prompt_length,
-    )
+    tokens = _Labels(text, source, most)
+    messages, first = conversation.messages, conversation.prompt_length
     places = [place for place, message in enumerate(messages) if message.role == "assistant"]
     own = [(place, turn) for place, turn in zip(places, turns, strict=True) if place >= first]
     if not assistant_only and (own or not first):
-        tokens.learn(
-            range(tokens.within(own[0][1].start, 0).start if first else 0, len(tokens.ids))
-        )
+        start = tokens.within(own[0][1].start, 0).start if first else 0
+        tokens.learn(range(start, len(tokens.ids)))
     begins = dict(zip(places, [0, *(turn.closer_end for turn in turns)], strict=False))
     for place, turn in own:
         message, ending = messages[place], tokens.ending(turn)
@@ -189,8 +177,5 @@ def _spans(turn: Turn, previous_end: int, generations: Iterable[range] | None) -
     """The characters that the assistant writes in a turn."""
     if generations is None:
         return [range(turn.start, turn.end)]
-    return [
-        span
-        for span in generations
-        if previous_end <= span.start <= turn.end and span.stop >= turn.start
-    ]
+    own = (span for span in generations if previous_end <= span.start <= turn.end)
+    return [span for span in own if span.stop >= turn.start]

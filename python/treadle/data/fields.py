@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from treadle.base.errors import InputError, brief
 from treadle.data.cells import embedded
-from treadle.data.columns import CHATS, Columns, Naming
+from treadle.data.columns import Columns, Naming
 from treadle.data.forms import Message
 from treadle.data.messages import read_messages
-from treadle.errors import InputError, brief
+from treadle.recipe.columns import CHATS
 
-Part = str | list[Message]
+Content = str | list[Message]
 _MESSAGE_AS_TEXT = r"""\s*\{\s*["'](role|content|from)["']\s*:"""
 _CHAT_AS_TEXT = re.compile(rf"\s*\[{_MESSAGE_AS_TEXT}")
 
@@ -47,7 +48,7 @@ class Fields(dict[str, Any]):
         may_be_chat = name in ("prompt", "chosen") or self.holds_chat("prompt")
         return may_be_chat and bool(_CHAT_AS_TEXT.match(value))
 
-    def part(self, name: str) -> Part:
+    def part(self, name: str) -> Content:
         if not self.holds_chat(name):
             return self.text(name)
         value = self[name]
@@ -62,7 +63,9 @@ class Fields(dict[str, Any]):
         if not self.lenient:
             raise InputError(problem)
 
-    def require_within(self, names: Iterable[str], holder: str, held: Part, way: str = "") -> None:
+    def require_within(
+        self, names: Iterable[str], holder: str, held: Content, way: str = ""
+    ) -> None:
         """Refuses any of these columns that says something which the column `holder` does not."""
         for name in names:
             if (value := self.get(name)) in (None, "", "[]") or name == holder:
@@ -84,7 +87,7 @@ class Fields(dict[str, Any]):
         return InputError(f"{needs}. {hint}")
 
 
-def all_text(*parts: Part) -> str:
+def all_text(*parts: Content) -> str:
     return "\n".join(
         part
         if isinstance(part, str)
@@ -93,6 +96,6 @@ def all_text(*parts: Part) -> str:
     )
 
 
-def is_within(part: Part, whole: Part) -> bool:
+def is_within(part: Content, whole: Content) -> bool:
     pieces, text = [part] if isinstance(part, str) else [m.content for m in part], all_text(whole)
     return all(piece.strip() in text for piece in pieces)

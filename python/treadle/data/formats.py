@@ -12,12 +12,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, cast
 
+from treadle.base.errors import InputError
+from treadle.base.files import as_text
+from treadle.base.progress import note
 from treadle.data import json_files
 from treadle.data.records import BOM, Block, LineError, bounded_lines, in_blocks, serialize
 from treadle.data.tables import has_header, read_table
-from treadle.errors import InputError
-from treadle.files import as_text
-from treadle.progress import note
 
 _UNREAD = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or an archive; save it as CSV or JSONL",

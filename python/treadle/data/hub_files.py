@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from treadle import hub
-from treadle.errors import InputError, suggest
-from treadle.files import writing_file
+from treadle.base import hub
+from treadle.base.errors import InputError, suggest
+from treadle.base.files import writing_file
 
 # Options of a card that change how its files are read, with the values that change nothing.
 _READING = {"field": None, "names": None, "skiprows": None, "sample_by": "line"}

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from treadle.base.errors import InputError, brief
 from treadle.data.cells import as_flag, unpacked
-from treadle.data.columns import MEDIA
 from treadle.data.forms import Message
 from treadle.data.tools import read_calls
-from treadle.errors import InputError, brief
+from treadle.recipe.columns import MEDIA
 
 _Object = dict[str, Any]
 _CALLERS = ("function_call", "tool_call")
@@ -81,9 +81,8 @@ def _read(speaker: str, fields: _Object) -> list[Message]:
     role = _ALIASES.get(speaker, speaker)
     if media := next((name for name in MEDIA if fields.get(name)), None):
         raise InputError(f"has {media}, and only text can be learned")
-    given = next(
-        (fields.pop(key) for key in ("content", "value", "refusal") if key in fields), None
-    )
+    key = next((key for key in ("content", "value", "refusal") if key in fields), "")
+    given = fields.pop(key, None)
     calls = read_calls(fields.pop("tool_calls", None) or fields.pop("function_call", None))
     thoughts = [fields.pop(name) for name in _REASONING if name in fields]
     if not all(isinstance(thought, str) for thought in thoughts):
@@ -155,9 +154,8 @@ def _add_part(content: _Content, part: _Object, role: str) -> None:
             raise InputError("has a tool's result that is no object")
         number = result.get("toolUseId") or result.get("tool_use_id")
         text = _content(result.get("content"), "tool").text
-        content.results.append(
-            Message("tool", text, extra={"tool_call_id": number} if number else {})
-        )
+        extra = {"tool_call_id": number} if number else {}
+        content.results.append(Message("tool", text, extra=extra))
     else:
         raise InputError(f"has a part of type {brief(kind)}, and only text can be learned")
 

@@ -11,8 +11,8 @@ import pyarrow
 import pyarrow.parquet
 from pyarrow import compute, types
 
+from treadle.base.errors import InputError
 from treadle.data.records import Block, serialize
-from treadle.errors import InputError
 
 _BATCH_BYTES, _BATCH_ROWS = 1 << 17, 1024
 _TEXT = pyarrow.large_binary()

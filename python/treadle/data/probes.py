@@ -27,13 +27,10 @@ class Probes:
         shape: list[object] = [*row]
         for value in row.values():
             kind = type(value)
-            shape.append(
-                self._shape_of_list(index, row, value)
-                if kind is list and value
-                else kind
-                if value
-                else None
-            )
+            if kind is list and value:
+                shape.append(self._shape_of_list(index, row, value))
+            else:
+                shape.append(kind if value else None)
         if (key := tuple(shape)) not in self._shapes:
             self.columns |= dict.fromkeys(row)
             if len(self._shapes) < _MAX_SHAPES:

@@ -6,8 +6,8 @@ from typing import Any, AnyStr, NamedTuple, TextIO
 
 from pydantic_core import from_json
 
-from treadle.errors import InputError, brief
-from treadle.files import NOT_UTF8
+from treadle.base.errors import InputError, brief
+from treadle.base.files import NOT_UTF8
 
 MAX_ROW_BYTES = 16 << 20
 MAX_DEPTH = 200  # pydantic's parser enforces it.

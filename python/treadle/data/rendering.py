@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from treadle.base.errors import InputError, brief, suggest
 from treadle.data.forms import ROLES, Conversation, Message
 from treadle.data.tools import flattened, with_arguments_as_text
-from treadle.errors import InputError, brief, suggest
 from treadle.model.source import Source
 from treadle.model.template import Chat, ChatTemplate, Turn
 
@@ -42,23 +42,18 @@ def render_example(
     _require_contents(conversation, text, template)
     turns = template.assistant_turns(chat, text)
     generations = template.generations(chat, text)
-    place = max(
-        (at for at, message in enumerate(messages) if message.role == "assistant"), default=-1
-    )
+    answers = (at for at, message in enumerate(messages) if message.role == "assistant")
+    place = max(answers, default=-1)
     last = messages[place]
     if place < conversation.prompt_length or not last.learned:
         return text, turns, generations
-    thought = last.reasoning or _split_thought(last.content)[0].removesuffix(
-        _CLOSE
-    ).lstrip().removeprefix(_OPEN)
+    tagged = _split_thought(last.content)[0]
+    thought = last.reasoning or tagged.removesuffix(_CLOSE).lstrip().removeprefix(_OPEN)
     if _holds(text[turns[-1].start :], thought, template):
         return text, turns, generations
     if last.reasoning:
-        inline = [
-            *messages[:place],
-            _with_thought_inline(last, source, place),
-            *messages[place + 1 :],
-        ]
+        inline = messages.copy()
+        inline[place] = _with_thought_inline(last, source, place)
         return render_example(replace(conversation, messages=inline), source)
     return _with_thought_restored(chat, place, text, turns, generations, template)
 
@@ -93,10 +88,8 @@ def _with_thought_restored(
 ) -> tuple[str, list[Turn], list[range] | None]:
     """Some templates drop the reasoning of every turn, though the model is to write it."""
     turn, block = turns[-1], _split_thought(chat.messages[place]["content"])[0].lstrip()
-    before, prompt = (
-        text[: turn.start],
-        template.render(chat.having(chat.messages[:place]), prompt=True),
-    )
+    before = text[: turn.start]
+    prompt = template.render(chat.having(chat.messages[:place]), prompt=True)
     if (
         not prompt.startswith(before)
         or _CLOSE in prompt[len(before) - len(_CLOSE) :] + text[turn.start : turn.end]
@@ -158,13 +151,8 @@ def _outline(message: Message) -> dict[str, Any]:
         for key, value in message.extra.items()
         if key in ("name", "tool_call_id")
     }
-    return replace(
-        message,
-        content="x" * bool(message.content.strip()),
-        reasoning=None,
-        calls=calls,
-        extra=extra,
-    ).as_dict()
+    content = "x" * bool(message.content.strip())
+    return replace(message, content=content, reasoning=None, calls=calls, extra=extra).as_dict()
 
 
 def _outlined(variables: dict[str, Any]) -> dict[str, Any]:
@@ -186,19 +174,14 @@ def _find_spelling(template: ChatTemplate, outline: str, prompt: bool) -> _Spell
         return text
 
     for number, message in enumerate(messages, 1):
-        message["content"] = message["content"] and mark(
-            f"message {number}, of the role {message['role']}"
-        )
+        if message["content"]:
+            message["content"] = mark(f"message {number}, of the role {message['role']}")
         for call in message.get("tool_calls", []):
-            arguments = (
-                {mark(f"the arguments in message {number}"): 1}
-                if call["function"]["arguments"]
-                else {}
-            )
-            call["function"] = {
-                "name": mark(f"the tool call of message {number}"),
-                "arguments": arguments,
-            }
+            arguments = {}
+            if call["function"]["arguments"]:
+                arguments[mark(f"the arguments in message {number}")] = 1
+            name = mark(f"the tool call of message {number}")
+            call["function"] = {"name": name, "arguments": arguments}
     if count := variables.get("tools"):
         variables["tools"] = [_stand_in_tool(mark("the tools")) for _ in range(count)]
     if count := variables.get("documents"):
@@ -209,9 +192,8 @@ def _find_spelling(template: ChatTemplate, outline: str, prompt: bool) -> _Spell
     problems = []
     for spell in _SPELLINGS[: None if any("tool_calls" in m for m in messages) else 1]:
         try:
-            text = template.render(
-                Chat([_spelt(m, spell) for m in messages], variables), prompt=prompt
-            )
+            chat = Chat([_spelt(message, spell) for message in messages], variables)
+            text = template.render(chat, prompt=prompt)
         except InputError:
             continue
         # Printed as it is, an object would come out in Python's quotes.
@@ -231,23 +213,17 @@ def _find_spelling(template: ChatTemplate, outline: str, prompt: bool) -> _Spell
 
 
 def _stand_in_tool(name: str) -> dict[str, Any]:
-    parameters = {
-        "type": "object",
-        "properties": {"a": {"type": "string", "description": "a"}},
-        "required": ["a"],
-    }
-    return {
-        "type": "function",
-        "function": {"name": name, "description": "a", "parameters": parameters},
-    }
+    properties = {"a": {"type": "string", "description": "a"}}
+    parameters = {"type": "object", "properties": properties, "required": ["a"]}
+    function = {"name": name, "description": "a", "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def _require_contents(conversation: Conversation, text: str, template: ChatTemplate) -> None:
     """For what a template drops of one message because of what that says."""
     for number, message in enumerate(conversation.messages, 1):
-        content = (
-            _split_thought(message.content)[1] if message.role == "assistant" else message.content
-        )
+        is_answer = message.role == "assistant"
+        content = _split_thought(message.content)[1] if is_answer else message.content
         if not _holds(text, content, template):
             raise InputError(
                 f"the chat template leaves out part of message {number}; {_OTHER_TEMPLATE}"
@@ -266,9 +242,8 @@ def _holds(text: str, content: str, template: ChatTemplate) -> bool:
 
     def spellings() -> Iterator[str]:
         yield content
-        yield from (
-            json.dumps(content.strip(), ensure_ascii=plain)[1:-1] for plain in (False, True)
-        )
+        for plain in (False, True):
+            yield json.dumps(content.strip(), ensure_ascii=plain)[1:-1]
 
     whole = bare(text)
     return any(bare(spelling) in whole for spelling in spellings())

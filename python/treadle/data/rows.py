@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle import hub
+from treadle.base import hub
+from treadle.base.errors import InputError, naming
 from treadle.data.columns import Columns, Mapped, Naming, header_names
 from treadle.data.fields import Fields
 from treadle.data.formats import read_file
@@ -15,9 +16,9 @@ from treadle.data.hub_files import download_data
 from treadle.data.probes import Probes
 from treadle.data.records import Block, in_blocks, parse_row, serialize
 from treadle.data.store import Store
-from treadle.data.tasks import TASK_PREFIX, generate_rows
-from treadle.errors import InputError, naming
-from treadle.pins import Pins
+from treadle.data.tasks import generate_rows
+from treadle.model.pins import Pins
+from treadle.recipe.sections import TASK_PREFIX
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, overload
 
+from treadle.base.errors import InputError, naming
+from treadle.base.progress import note, progress
 from treadle.data.columns import IGNORE, Mapped
 from treadle.data.dialects import read_example, read_prompt
 from treadle.data.encode import encode_example, encode_prompt, opened_block
@@ -26,13 +28,12 @@ from treadle.data.forms import Conversation, Form, Text, Tokens
 from treadle.data.order import Order
 from treadle.data.rows import Row, Rows
 from treadle.data.splits import open_rows
-from treadle.errors import InputError, naming
+from treadle.model.pins import Pins
 from treadle.model.source import Source
 from treadle.model.tokenizer import MAX_TOKENS
-from treadle.pins import Pins
-from treadle.progress import note, progress
-from treadle.recipe import DataSettings, Recipe
-from treadle.recipe_file import validate_section
+from treadle.recipe.loading import validate_section
+from treadle.recipe.schema import Recipe
+from treadle.recipe.sections import DataSettings
 
 if TYPE_CHECKING:
     from treadle.engine import Example
@@ -94,10 +95,8 @@ class Dataset(ABC, Generic[T]):
         self._seen = self.targets = 0
         self.special_targets: set[int] = set()
         """The stop tokens and added tokens that the checked rows teach the model to write."""
-        self._special = {
-            *source.stop_tokens,
-            *(source.tokenizer.added if source.has_tokenizer else ()),
-        }
+        added = source.tokenizer.added if source.has_tokenizer else ()
+        self._special = {*source.stop_tokens, *added}
         self.sample: list[int] | None = None
         """The lengths of the sampled rows, with 0 for a dropped one, unless all were checked."""
         size = sum(rows.sizes)
@@ -190,11 +189,8 @@ class Dataset(ABC, Generic[T]):
         form = self._form(row)
         try:
             if not isinstance(form, list):
-                _ = (
-                    self._source.template
-                    if isinstance(form, Conversation)
-                    else self._source.tokenizer
-                )
+                is_chat = isinstance(form, Conversation)
+                _ = self._source.template if is_chat else self._source.tokenizer
         except InputError as error:
             raise _ModelError(str(error)) from None
         sequences, remark = self._limited(form, self._encode(form, self._most))
@@ -271,6 +267,15 @@ class Dataset(ABC, Generic[T]):
         """The mean, over tokens, of their row's length."""
         return sum(length * length for length in self.lengths) // sum(self.lengths)
 
+    def typical_group(self, n: int, max_tokens: int) -> tuple[int, float]:
+        """A sequence's length, and the share of a group that is sampled, at `n` of `max_tokens`."""
+        prompt = self.typical_length
+        return prompt + max_tokens, n * max_tokens / (prompt + n * max_tokens)
+
+    @property
+    def target_share(self) -> float:
+        return max(self.targets, 1) / sum(self.lengths)
+
     @cached_property
     def kept(self) -> Sequence[int]:
         """For each item, its row."""
@@ -330,14 +335,8 @@ class Examples(Dataset["Example"]):
     ) -> None:
         self._assistant_only, self._keep_all = assistant_only_loss, keep_all
         rows, max_length = _open(path, columns, max_length, skip_bad_rows)
-        super().__init__(
-            rows, source, max_length, check_all=check_all or keep_all, any_length=keep_all
-        )
-
-    @classmethod
-    def for_run(cls, recipe: Recipe, rows: Rows, source: Source, check_all: bool = False) -> Self:
-        limit, only = recipe.data.cut_length, recipe.data.assistant_only_loss
-        return cls(rows, source, max_length=limit, assistant_only_loss=only, check_all=check_all)
+        check_all |= keep_all
+        super().__init__(rows, source, max_length, check_all=check_all, any_length=keep_all)
 
     def _form(self, row: Row) -> Form:
         return read_example(row.fields)
@@ -347,16 +346,13 @@ class Examples(Dataset["Example"]):
 
     def _limited(self, form: Form, sequences: list[Tokens]) -> tuple[list[Tokens], str | None]:
         limit, longest = self._max_length, max(len(sequence.ids) for sequence in sequences)
-        self._require_room(
-            min(longest, limit or longest), f"set data.max_length={self._limit} to cut such rows"
-        )
+        advice = f"set data.max_length={self._limit} to cut such rows"
+        self._require_room(min(longest, limit or longest), advice)
         is_cut = limit is not None and longest > limit
         kept = [Tokens(s.ids[:limit], s.labels[:limit]) for s in sequences] if is_cut else sequences
         if self._keep_all or any({*sequence.labels[1:]} - {IGNORE} for sequence in kept):
-            return (
-                kept,
-                f"were cut to the limit of {limit} tokens (data.max_length)" if is_cut else None,
-            )
+            remark = f"were cut to the limit of {limit} tokens (data.max_length)"
+            return kept, remark if is_cut else None
         if is_cut:
             return [], f"were dropped: no target lies within {limit} tokens (data.max_length)"
         if isinstance(form, list) and longest > 1:
@@ -394,14 +390,8 @@ class Prompts(Dataset[Prompt]):
     ) -> None:
         self._refuse, self._room = overlong == "refuse", max_tokens
         rows, max_length = _open(path, columns, max_length, skip_bad_rows)
-        super().__init__(
-            rows, source, max_length, check_all=check_all or self._refuse, any_length=self._refuse
-        )
-
-    @classmethod
-    def for_run(cls, recipe: Recipe, rows: Rows, source: Source, check_all: bool = False) -> Self:
-        limit, more = recipe.data.max_length, recipe.grpo.max_completion_length
-        return cls(rows, source, max_length=limit, max_tokens=more, check_all=check_all)
+        check_all |= self._refuse
+        super().__init__(rows, source, max_length, check_all=check_all, any_length=self._refuse)
 
     def _form(self, row: Row) -> Form:
         form = read_prompt(row.fields)
@@ -426,11 +416,6 @@ class Prompts(Dataset[Prompt]):
             )
         return sequences, None
 
-    def typical_group(self, n: int, max_tokens: int) -> tuple[int, float]:
-        """A sequence's length, and the share of a group that is sampled, at `n` of `max_tokens`."""
-        prompt = self.typical_length
-        return prompt + max_tokens, n * max_tokens / (prompt + n * max_tokens)
-
     def _item(self, read: _Read, sequence: Tokens) -> Prompt:
         (row, form, _), ids, source = read, sequence.ids, self._source
         content: Any
@@ -439,7 +424,17 @@ class Prompts(Dataset[Prompt]):
         elif isinstance(form, Text):
             content = form.prompt
         else:
-            content = row.columns.get("prompt") or (
-                source.decode(ids) if source.has_tokenizer else ids
-            )
+            text = source.decode(ids) if source.has_tokenizer else ids
+            content = row.columns.get("prompt") or text
         return Prompt(ids, content, row, opened_block(form, ids, source))
+
+
+def open_dataset(
+    recipe: Recipe, rows: Rows, source: Source, check_all: bool = False
+) -> Dataset[Any]:
+    """Prompts for a task that samples, and examples for any other."""
+    if sampler := recipe.needs.sampler:
+        limit, more = recipe.data.max_length, sampler.max_completion_length
+        return Prompts(rows, source, max_length=limit, max_tokens=more, check_all=check_all)
+    limit, only = recipe.data.cut_length, recipe.data.assistant_only_loss
+    return Examples(rows, source, max_length=limit, assistant_only_loss=only, check_all=check_all)

@@ -1,10 +1,10 @@
 """A recipe's rows to train on, and those that it holds out."""
 
+from treadle.base.errors import naming
+from treadle.base.progress import note
 from treadle.data.rows import Rows
-from treadle.errors import naming
-from treadle.pins import Pins
-from treadle.progress import note
-from treadle.recipe import DataSettings
+from treadle.model.pins import Pins
+from treadle.recipe.sections import DataSettings
 
 
 def open_rows(

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from treadle.base.errors import InputError, naming
 from treadle.data.records import Block
-from treadle.errors import InputError, naming
 
 
 @dataclass

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from json.encoder import encode_basestring as quoted
 from typing import NamedTuple, TextIO
 
+from treadle.base.errors import brief
 from treadle.data import totals
 from treadle.data.columns import fold
 from treadle.data.records import (
@@ -21,7 +22,6 @@ from treadle.data.records import (
     bounded_lines,
     faulty,
 )
-from treadle.errors import brief
 
 _TITLE_LINES = 20
 _HEADER_CHARACTERS = 100_000
@@ -69,9 +69,8 @@ def read_table(
             doubt(number, f"is skipped: it is above the header, line {line}")
     for run in _body(runs, header, all_rows, doubt):
         fits = set(map(len, run.rows)) == {width}
-        rows = (
-            _as_json(header[:width], run.rows) if fits else _uneven(header[:width], run, delimiter)
-        )
+        used = header[:width]
+        rows = _as_json(used, run.rows) if fits else _uneven(used, run, delimiter)
         yield Block(rows, run.lines, header=list(filter(None, header)))
 
 

@@ -4,9 +4,9 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from treadle.errors import InputError, suggest
+from treadle.base.errors import InputError, suggest
+from treadle.recipe.sections import TASK_PREFIX
 
-TASK_PREFIX = "task:"
 _Problem = tuple[str, str, str]  # A question, its answer, and a plausible wrong answer.
 
 

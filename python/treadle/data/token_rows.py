@@ -2,10 +2,11 @@
 
 import itertools
 
+from treadle.base.errors import InputError, brief
 from treadle.data.cells import unpacked
-from treadle.data.columns import IGNORE, MASKS, Columns
+from treadle.data.columns import IGNORE, Columns
 from treadle.data.forms import Tokens
-from treadle.errors import InputError, brief
+from treadle.recipe.columns import MASKS
 
 
 def read_tokens(row: Columns) -> list[Tokens]:
@@ -40,9 +41,8 @@ def _seams(row: Columns, count: int, shown: list[int] | None) -> list[int]:
         return list(itertools.accumulate(lengths, initial=0))
     starts = {0, count}
     if "position_ids" in row:
-        starts.update(
-            at for at, place in enumerate(_integers(row, "position_ids", count)) if not place
-        )
+        positions = _integers(row, "position_ids", count)
+        starts.update(at for at, position in enumerate(positions) if not position)
     if shown and max(shown) > 1:  # axolotl and LLaMA-Factory number a pack's sequences there.
         starts.update(at for at in range(1, count) if shown[at] != shown[at - 1])
     return sorted(starts)

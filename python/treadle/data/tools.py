@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from treadle.base.errors import InputError, brief
 from treadle.data.cells import embedded, unpacked
-from treadle.errors import InputError, brief
 
 _Object = dict[str, Any]
 

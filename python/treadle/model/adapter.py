@@ -6,11 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from treadle import hub
-from treadle.errors import InputError
-from treadle.files import parse_object
-from treadle.run.contents import require_current_export
-from treadle.run.folder import is_run
+from treadle.base import hub
+from treadle.base.errors import InputError
+from treadle.base.files import parse_object
+from treadle.base.run_files import is_run, require_current_export
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_RECORD = "base_model.json"
@@ -77,9 +76,8 @@ def find_base(folder: Path) -> str:
     is_lost = Path(base.name).name == "base" and not Path(base.name).exists()
     if is_lost and is_run(run) and (run / "base").is_dir():
         return str(run / "base")
-    return (
-        f"{base.name}@{base.revision}" if base.revision and hub.is_hub_id(base.name) else base.name
-    )
+    is_pinned = base.revision and hub.is_hub_id(base.name)
+    return f"{base.name}@{base.revision}" if is_pinned else base.name
 
 
 def write_base(folder: Path, base: Base) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from treadle.errors import InputError, naming
+from treadle.base.errors import InputError, naming
 
 _THREADS, _BLOCK, _LARGEST_HEADER = 8, 1 << 20, 100_000_000
 

@@ -4,18 +4,14 @@ import glob
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from treadle import hub
-from treadle.errors import InputError
-from treadle.files import parse_object
+from treadle.base import hub
+from treadle.base.errors import InputError
+from treadle.base.files import parse_object
+from treadle.base.run_files import is_run, require_current_export
 from treadle.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_RECORD, is_adapter
-from treadle.run.contents import require_current_export
-from treadle.run.folder import is_run
 
-CONFIG, GENERATION, TOKENIZER_CONFIG = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-)
+CONFIG, GENERATION = "config.json", "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 # What travels with the weights, besides config.json.
 SIDE_FILES = [
     *("tokenizer.json", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),

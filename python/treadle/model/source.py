@@ -10,9 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from treadle import hub
-from treadle.errors import InputError, naming, nearest
-from treadle.files import parse_object, read_text, writing_folder
+from treadle.base import hub
+from treadle.base.errors import InputError, naming, nearest
+from treadle.base.files import parse_object, read_text, writing_folder
+from treadle.base.progress import note
+from treadle.distributed.group import RankGroup
 from treadle.model import format2
 from treadle.model.adapter import (
     ADAPTER_CONFIG,
@@ -26,6 +28,7 @@ from treadle.model.adapter import (
 )
 from treadle.model.config import METADATA, context_length, merged
 from treadle.model.digest import digest_of, tensors_digest
+from treadle.model.distributed import DistributedModel
 from treadle.model.folders import (
     CONFIG,
     GENERATION,
@@ -36,18 +39,22 @@ from treadle.model.folders import (
     side_files,
     weight_files,
 )
+from treadle.model.pins import Pins
 from treadle.model.template import ChatTemplate, find_templates
 from treadle.model.tokenizer import BYTE_EOS, BYTE_VOCAB_SIZE, Tokenizer, byte_tokenizer_files
 from treadle.model.turn_marks import TurnMarks, find_turn_marks
 from treadle.model.weights import Weights
-from treadle.pins import Pins
-from treadle.progress import note
-from treadle.recipe import GrpoSettings, ModelSettings, Settings, StoredDType, TuningSettings
-from treadle.recipe_file import validate_section
+from treadle.recipe.loading import validate_section
+from treadle.recipe.sections import (
+    ModelSettings,
+    SamplingSettings,
+    Settings,
+    StoredDType,
+    TuningSettings,
+)
 
 if TYPE_CHECKING:
     from treadle.engine import Model, ModelInfo
-    from treadle.parallel.team import Team
 
 _CONTROL_TOKENS = ("bos_token", "eos_token", "pad_token")
 
@@ -77,7 +84,7 @@ class Source:
         self.tuning = validate_section(TuningSettings, "model", tuning)
         init = validate_section(ModelSettings, "model", {"init": init}).init
         stops = list(stop_tokens) if isinstance(stop_tokens, tuple | set) else stop_tokens
-        stop_tokens = validate_section(GrpoSettings, "grpo", {"stop_tokens": stops}).stop_tokens
+        stop_tokens = validate_section(SamplingSettings, "grpo", {"stop_tokens": stops}).stop_tokens
         self.pins = pins or Pins()
         self.stands_in = False
         """Whether this is a run's checkpoint, in the place of the model that the run began with."""
@@ -110,7 +117,7 @@ class Source:
             init=settings.model.init,
             chat_template=settings.data.chat_template,
             chat_template_kwargs=settings.data.chat_template_kwargs,
-            stop_tokens=settings.grpo.stop_tokens,
+            stop_tokens=settings.sampling.stop_tokens,
             device=settings.train.device,
             pins=pins,
             **settings.model.model_dump(include=set(TuningSettings.model_fields)),
@@ -225,9 +232,8 @@ class Source:
 
     @cached_property
     def _tensors_digest(self) -> str | None:
-        return (
-            tensors_digest(weight_files(self.folder)) if self.folder and not self.random else None
-        )
+        folder = None if self.random else self.folder
+        return tensors_digest(weight_files(folder)) if folder else None
 
     def _tuning(self, *, adapters: bool) -> dict[str, Any]:
         values = self.tuning.model_dump(exclude={"lora", "adapter"})
@@ -318,9 +324,7 @@ class Source:
     @cached_property
     def turn_marks(self) -> TurnMarks:
         stops = self._declared_stops
-        with suppress(
-            InputError
-        ):  # Only chats need a template, and they say what is wrong with it.
+        with suppress(InputError):  # Only chats need a template, and they say what is wrong.
             marks = find_turn_marks(self.template, self.tokenizer, stops)
             marks.enders = [token for token in marks.enders if token < self.info.vocab_size]
             return marks
@@ -371,7 +375,7 @@ class Source:
         adapters: bool = True,
         device: str | None = None,
     ) -> Weights:
-        """What `load` loads, for a team to load instead."""
+        """What `load` loads, for a group of ranks to load instead."""
         # A checkpoint holds its own adapters.
         tuning = self._tuning(adapters=adapters and folder is None)
         folder = folder or (None if self.random else self.folder)
@@ -445,12 +449,14 @@ class Source:
         if not self.base.name:
             note(f"{folder} names no base model: the weights under it were drawn at random")
 
-    def keep_random_base(self, folder: Path, team: "Team", *, dtype: str, seed: int) -> None:
+    def keep_random_base(
+        self, folder: Path, rank_group: RankGroup, *, dtype: str, seed: int
+    ) -> None:
         """Makes `folder` the base that adapters name, and writes the weights if it is absent."""
         if not folder.exists():
-            base = team.load(self.weights(dtype=dtype, seed=seed, adapters=False))
+            weights = self.weights(dtype=dtype, seed=seed, adapters=False)
             with writing_folder(folder) as partial:
-                base.save(partial, dtype="float32")
+                DistributedModel(rank_group, weights).save(partial, dtype="float32")
                 self.write_files(partial)
         self._base = Source(folder.absolute()).base
 

@@ -15,8 +15,8 @@ import jinja2
 import jinja2.ext
 import jinja2.parser
 
-from treadle.errors import InputError
-from treadle.files import decode, parse_object
+from treadle.base.errors import InputError
+from treadle.base.files import decode, parse_object
 from treadle.model import sandbox
 from treadle.model.excerpts import Excerpt, excerpts
 

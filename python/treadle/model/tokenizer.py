@@ -7,8 +7,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from treadle.errors import InputError
-from treadle.files import decode, parse_object
+from treadle.base.errors import InputError
+from treadle.base.files import decode, parse_object
 
 _END_OF_TEXT = "<|endoftext|>"
 _SENTENCE = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from treadle.errors import InputError
+from treadle.base.errors import InputError
 from treadle.model.template import Chat, ChatTemplate, Message
 from treadle.model.tokenizer import Tokenizer
 

@@ -1,1 +1,1 @@
-"""Prices a recipe before it runs. docs/planning.md describes the method."""
+"""Prices a recipe before it runs. docs/internals/planner.md describes the method."""

@@ -6,15 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from treadle import _plan
-from treadle.errors import InputError
+from treadle.base.errors import InputError
+from treadle.base.progress import note
+from treadle.distributed.gpus import describe_gpu
+from treadle.distributed.launcher import find_launch
 from treadle.model.source import Source
-from treadle.parallel.gpus import describe_gpu
-from treadle.parallel.seat import find_seat
 from treadle.plan import local
 from treadle.plan.hardware import GIB, Hardware, read_gpu
-from treadle.plan.request import Lengths, make_request, world_size
-from treadle.progress import note
-from treadle.recipe import Recipe, built_in_gpus
+from treadle.plan.request import Lengths, make_request
+from treadle.recipe.roles import world_size
+from treadle.recipe.schema import Recipe
+from treadle.recipe.sections import built_in_gpus
 
 
 def size_text(size: float) -> str:
@@ -59,14 +61,16 @@ def check_memory(recipe: Recipe, source: Source, data: Lengths) -> int:
 
 def keep_bytes(recipe: Recipe, source: Source, free: int) -> int:
     """For the sampler's activations: by default a quarter of the `free` memory."""
-    asked = recipe.grpo.keep_gib
+    if not (sampler := recipe.needs.sampler):
+        return 0
+    asked = sampler.keep_gib
     if asked and source.device != "cpu":
         raise InputError("grpo.keep_gib is for the CPU; remove it, or set train.device=cpu")
     if asked and os.environ.get("TREADLE_KERNELS") == "reference":
         raise InputError("grpo.keep_gib needs the tuned kernels; remove it, or TREADLE_KERNELS")
     if asked is not None:
         return int(asked * GIB)
-    return free // 4 if recipe.task == "grpo" and source.device == "cpu" else 0
+    return free // 4 if source.device == "cpu" else 0
 
 
 def _warn_unless_it_fits(recipe: Recipe, source: Source, data: Lengths, hardware: Hardware) -> int:
@@ -97,7 +101,7 @@ def _this_machine(recipe: Recipe, source: Source) -> Hardware:
 
 
 def _ranks_here(recipe: Recipe) -> int:
-    if not find_seat():
+    if not find_launch():
         return world_size(recipe)
     ranks, nodes = os.environ.get("LOCAL_WORLD_SIZE", ""), os.environ.get("SLURM_NNODES", "")
     if ranks.isdecimal():

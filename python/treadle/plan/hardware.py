@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError
 
-from treadle import yaml_text
-from treadle.errors import InputError, naming
-from treadle.files import read_text
-from treadle.recipe import Count, Section, built_in_gpus
+from treadle.base.errors import InputError, naming
+from treadle.base.files import read_text
+from treadle.recipe import yaml_text
+from treadle.recipe.sections import Count, Section, built_in_gpus
 
 GIB = 2**30
 _NVLINK_LATENCY, _NETWORK_LATENCY = 5e-6, 15e-6
@@ -38,7 +38,7 @@ class Hardware:
     far_rate: float = 1
     far_latency: float = 0
     stages_messages: bool = False
-    seats: int = 0
+    concurrent_ranks: int = 0
     gpus_per_node: int = 0
 
 

@@ -13,31 +13,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from treadle.errors import InputError
-from treadle.files import writing_file
-from treadle.parallel.cores import available_cores, threads_of
+from treadle.base.errors import InputError
+from treadle.base.files import writing_file
+from treadle.base.progress import note
+from treadle.distributed.cores import available_cores, memory_bytes, threads_of
 from treadle.plan.hardware import Hardware
-from treadle.progress import note
 
 _MOST_PROBES = 4
 MEASURED = (
     *("matrix_rate", "attention_rate", "sparse_rate", "memory_rate", "op_seconds"),
     *("near_rate", "near_latency", "reserved_bytes"),
 )
-
-
-def memory_bytes() -> int:
-    """The machine's, within any limit of this process's cgroups."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    lines: list[str] = []
-    with suppress(OSError):
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
-    for _, controllers, name in (line.split(":", 2) for line in lines):
-        file, group = "memory.limit_in_bytes" if controllers else "memory.max", Path(name[1:])
-        for level in (group, *group.parents):
-            with suppress(OSError, ValueError):  # No limit reads "max".
-                limits.append(int(Path("/sys/fs/cgroup", controllers, level, file).read_text()))
-    return min(limits)
 
 
 def resident_bytes() -> int:
@@ -55,8 +41,8 @@ def unmeasured(ranks: int, dtype: str) -> Hardware:
 def measured(ranks: int, dtype: str, *, anew: bool = False) -> Hardware:
     cores = available_cores()
     threads = threads_of(cores, ranks)
-    seats = max(1, cores // threads)
-    probes = min(ranks, seats, _MOST_PROBES)
+    concurrent_ranks = max(1, cores // threads)
+    probes = min(ranks, concurrent_ranks, _MOST_PROBES)
     file = _cache_file(threads, probes)
     rates = None if anew else _read(file)
     if rates is None:
@@ -65,7 +51,7 @@ def measured(ranks: int, dtype: str, *, anew: bool = False) -> Hardware:
             file.parent.mkdir(parents=True, exist_ok=True)
             with writing_file(file) as stream:
                 json.dump(rates, stream)
-    return replace(unmeasured(ranks, dtype), seats=seats, **rates)  # type: ignore[arg-type]
+    return replace(unmeasured(ranks, dtype), concurrent_ranks=concurrent_ranks, **rates)  # type: ignore[arg-type]
 
 
 def _cache_file(threads: int, probes: int) -> Path:

@@ -6,24 +6,24 @@ from typing import Any
 
 from treadle import _plan
 from treadle.plan.hardware import Hardware
-from treadle.plan.subject import Subject
+from treadle.plan.inputs import PlanInputs
 
 Plan = dict[str, Any]
 _LAYOUTS_SHOWN, _DIVISIONS_SHOWN = 5, 2
 
 
-def price(subject: Subject, hardware: Hardware) -> Plan:
-    request = subject.request(hardware)
+def price(inputs: PlanInputs, hardware: Hardware) -> Plan:
+    request = inputs.request(hardware)
     plan = _plan.plan(request)
     before, after = _plan.rank_graph(request, 0)[1:]
     roles, tokens, flops = plan["roles"], plan["tokens"], plan["model_flops"]
     actor = roles.pop("actor")
     return {
-        "model_type": subject.source.described["model_type"],
-        "parameters": subject.source.described["parameters"],
+        "model_type": inputs.source.described["model_type"],
+        "parameters": inputs.source.described["parameters"],
         "trainable_parameters": plan["trainable_parameters"],
         "hardware": hardware.name,
-        "data": subject.basis,
+        "data": inputs.basis,
         "world_size": plan["world_size"],
         "parallel": actor["parallel"],
         "micro_batches": actor["micro_batches"],
@@ -41,25 +41,25 @@ def price(subject: Subject, hardware: Hardware) -> Plan:
     }
 
 
-def search(subject: Subject, hardware: Hardware, plan: Plan, ranks: int) -> list[Plan]:
+def search(inputs: PlanInputs, hardware: Hardware, plan: Plan, ranks: int) -> list[Plan]:
     """`plan` is the recipe's own. Roles that share their ranks are also tried apart."""
-    found, recipe = _search(subject, hardware, plan, ranks), subject.recipe
-    if recipe.task == "grpo" and recipe.grpo.placement == "colocated":
-        grpo = recipe.grpo.model_copy(update={"placement": "rollout_apart"})
-        apart = replace(subject, recipe=recipe.model_copy(update={"grpo": grpo}))
+    found, recipe = _search(inputs, hardware, plan, ranks), inputs.recipe
+    if (sampler := recipe.needs.sampler) and not sampler.is_apart:
+        apart = replace(inputs, recipe=recipe.model_copy(deep=True))
+        apart.recipe.sampling.placement = "rollout_apart"
         divided = _search(apart, hardware, plan, ranks)[:_DIVISIONS_SHOWN]
         for layout in divided:
-            layout["overrides"].insert(0, f"grpo.placement={grpo.placement}")
+            layout["overrides"].insert(0, "grpo.placement=rollout_apart")
         found = found[: _LAYOUTS_SHOWN - len(divided)] + divided
     return sorted(found, key=lambda layout: layout["step_time"])
 
 
-def _search(subject: Subject, hardware: Hardware, plan: Plan, ranks: int) -> list[Plan]:
-    request, tokens = subject.request(hardware), plan["tokens_per_step"]
+def _search(inputs: PlanInputs, hardware: Hardware, plan: Plan, ranks: int) -> list[Plan]:
+    request, tokens = inputs.request(hardware), plan["tokens_per_step"]
     apart = [role for role in plan["roles"] if request["grpo"][role]]
     return [
         {
-            "overrides": _overrides(subject, found, apart),
+            "overrides": _overrides(inputs, found, apart),
             "ranks": {role: found["roles"][role]["ranks"] for role in ("actor", *apart)},
             **_speed(found["step_time"], tokens, plan["flops_per_token"] * tokens, ranks),
             "peak_memory_bytes": found["peak_memory_bytes"],
@@ -76,7 +76,7 @@ def _speed(seconds: float, tokens: float, flops: float, ranks: int) -> dict[str,
     }
 
 
-def _overrides(subject: Subject, found: Plan, apart: list[str]) -> list[str]:
+def _overrides(inputs: PlanInputs, found: Plan, apart: list[str]) -> list[str]:
     """Those that turn the recipe into the layout that was found."""
     layout = found["roles"]["actor"]["parallel"]
     values = {f"parallel.{key}": value for key, value in layout.items()}
@@ -89,7 +89,7 @@ def _overrides(subject: Subject, found: Plan, apart: list[str]) -> list[str]:
             shared = math.lcm(mesh["ep"], mesh["cp"]) // mesh["cp"]
             values |= {"rollout.dp": shared, "rollout.replicas": mesh["dp"] // shared}
     values["train.recompute"] = found["recompute"]
-    own = subject.recipe.model_dump()
+    own = inputs.recipe.model_dump()
     return [
         f"{key}={'null' if value is None else value}"
         for key, value in values.items()

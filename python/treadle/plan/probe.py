@@ -4,6 +4,7 @@ It trains a few small models, each of which stresses one rate, and finds the rat
 planner predicts their steps.
 """
 
+import importlib
 import json
 import math
 import statistics
@@ -14,11 +15,11 @@ from dataclasses import replace
 from typing import Any
 
 from treadle import _plan, engine
-from treadle.parallel.place import drop_group, make_group
-from treadle.parallel.seat import distributed
+from treadle.distributed.context import drop_group, make_group
+from treadle.distributed.launcher import distributed
 from treadle.plan import local
 from treadle.plan.request import Lengths, make_request
-from treadle.recipe import Recipe
+from treadle.recipe.schema import Recipe
 
 _RATES = ("matrix_rate", "attention_rate", "sparse_rate", "memory_rate")
 _ROUNDS = 15
@@ -76,12 +77,8 @@ def _amounts(config: dict[str, Any], rows: int, length: int) -> list[float]:
     endless: dict[str, Any] = dict.fromkeys(_RATES, math.inf)
     free = replace(local.unmeasured(1, "auto"), near_rate=math.inf, **endless)
     units: list[dict[str, Any]] = [{name: 1} for name in (*_RATES, "op_seconds")]
-    return [
-        _plan.plan(make_request(recipe, config, Lengths([length]), replace(free, **unit)))[
-            "step_time"
-        ]
-        for unit in units
-    ]
+    requests = (make_request(recipe, config, Lengths([length]), replace(free, **u)) for u in units)
+    return [_plan.plan(request)["step_time"] for request in requests]
 
 
 def _solve(amounts: list[list[float]], seconds: list[float]) -> list[float]:
@@ -123,8 +120,7 @@ def _link() -> dict[str, float]:
 
 
 def measure() -> dict[str, float]:
-    import treadle.run.loop  # noqa: F401  A run has it in memory.
-
+    importlib.import_module("treadle.training.run")  # Only to weigh what a run has in memory.
     probes = [(config | {"vocab_size": 64}, rows, length) for config, rows, length in _PROBES]
     steps = [_warm_step(*probes[0])]
     reserved = local.resident_bytes()

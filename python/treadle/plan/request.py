@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from treadle.errors import naming
-from treadle.files import parse_object
+from treadle.base.errors import naming
+from treadle.base.files import parse_object
 from treadle.model.adapter import ADAPTER_CONFIG, find_adapter
 from treadle.plan.hardware import Hardware
-from treadle.recipe import Recipe, TuningSettings
-from treadle.roles.parts import SEQUENCES_AT_ONCE, STREAMED_PIECES, parts_of
-from treadle.run.timeline import REFERENCE, ROLLOUT
+from treadle.recipe.roles import REFERENCE, ROLLOUT, role_specs
+from treadle.recipe.schema import Recipe
+from treadle.recipe.sections import SamplingSettings, TuningSettings
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ def make_request(
     tuning: TuningSettings | None = None,
 ) -> dict[str, Any]:
     """`tuning` is that of the model's source, which may have brought an adapter."""
-    total, train, grpo = sum(data.lengths), recipe.train, recipe.grpo
-    mean, trees, is_grpo = total / len(data.lengths), train.batch_size, recipe.task == "grpo"
+    total, train, sampler = sum(data.lengths), recipe.train, recipe.needs.sampler
+    mean, trees = total / len(data.lengths), train.batch_size
     if pack := recipe.data.pack_length:
         are_equal = mean == max(data.lengths)
         trees = round(trees * max(1, pack // mean if are_equal else pack / mean))
@@ -63,41 +63,37 @@ def make_request(
             "weighted_length": sum(length * length for length in data.lengths) / total,
             "longest": max(data.lengths),
             "target_share": data.target_share,
-            "completions": grpo.num_generations if is_grpo else 0,
-            "completion_length": grpo.max_completion_length if is_grpo else 0,
+            "completions": sampler.num_generations if sampler else 0,
+            "completion_length": sampler.max_completion_length if sampler else 0,
             "micro_batch_tokens": train.micro_batch_tokens,
         },
         "recompute": train.recompute,
         "parallel": recipe.parallel.model_dump(),
-        "grpo": _grpo(recipe, hardware) if is_grpo else None,
+        "grpo": _sampling(recipe, sampler, hardware) if sampler else None,
         "hardware": asdict(hardware),
     }
 
 
-def world_size(recipe: Recipe) -> int:
-    return parts_of(recipe)[-1].ranks.stop
-
-
-def _grpo(recipe: Recipe, hardware: Hardware) -> dict[str, Any]:
-    grpo, prompts = recipe.grpo, recipe.train.batch_size
-    n, parts = grpo.num_generations, parts_of(recipe)
-    pieces = 1 if grpo.placement == "colocated" or grpo.max_staleness else STREAMED_PIECES
+def _sampling(recipe: Recipe, sampler: SamplingSettings, hardware: Hardware) -> dict[str, Any]:
+    needs, prompts, specs = recipe.needs, recipe.train.batch_size, role_specs(recipe)
+    pieces, size = sampler.streamed_pieces, sampler.rollout_micro_batch
 
     def layout(role: str) -> dict[str, Any] | None:
-        """A role's teams are alike, and are priced as the replicas of one."""
-        own = [part.layout for part in parts if part.role == role]
+        """A role's replicas are alike, and are priced as those of one mesh."""
+        own = [spec.layout for spec in specs if spec.role == role]
         return own[0].model_dump() | {"dp": own[0].dp * len(own)} if own else None
 
     return {
-        "beta": grpo.beta,
-        "sequence_ratios": grpo.importance_sampling_level == "sequence",
-        "mini_batches": prompts // (grpo.mini_batch_size or prompts),
-        "iterations": grpo.num_iterations,
-        "cache_bytes": grpo.cache_bytes(hardware.memory_bytes if hardware.gpus_per_node else None),
-        "max_sequences": n * (grpo.rollout_micro_batch or 0) or max(n, SEQUENCES_AT_ONCE),
-        "samples_ahead": grpo.max_staleness > 0,
-        "least_waves": 1 if grpo.rollout_micro_batch else pieces,
-        "streamed_parts": prompts // (grpo.rollout_micro_batch or math.ceil(prompts / pieces)),
+        **needs.loss,
+        "mini_batches": needs.mini_batches,
+        "iterations": needs.passes,
+        "cache_bytes": sampler.cache_bytes(
+            hardware.memory_bytes if hardware.gpus_per_node else None
+        ),
+        "max_sequences": sampler.max_sequences(sampler.num_generations),
+        "samples_ahead": sampler.max_staleness > 0,
+        "least_waves": 1 if size else pieces,
+        "streamed_parts": prompts // (size or math.ceil(prompts / pieces)),
         "rollout": layout(ROLLOUT),
         "reference": layout(REFERENCE),
     }

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from treadle.parallel.cores import available_cores
+from treadle.distributed.cores import available_cores
 from treadle.plan.hardware import Hardware
 from treadle.plan.pricing import Plan
-from treadle.recipe import Recipe
+from treadle.recipe.schema import Recipe
 
 _MARGIN, _SPARE_MINUTES = 1.5, 30
 _LEAST_SAVE_SECONDS, _LONGEST_NOTICE = 300, 65535

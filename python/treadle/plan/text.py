@@ -7,26 +7,28 @@ from typing import Any
 
 from treadle.plan.fit import advice, size_text
 from treadle.plan.hardware import GIB
+from treadle.plan.inputs import PlanInputs
 from treadle.plan.pricing import Plan
-from treadle.plan.subject import Subject
+from treadle.recipe.roles import role_specs
 
 
-def plan_text(plan: Plan, subject: Subject) -> str:
+def plan_text(plan: Plan, inputs: PlanInputs) -> str:
     batches = f"{plan['micro_batches']:,} micro-batch{'es' * (plan['micro_batches'] > 1)}"
     layout = _layout(plan["parallel"])
-    if subject.recipe.grpo.placement != "colocated":
+    apart = {spec.role for spec in role_specs(inputs.recipe)[1:]}
+    if apart:
         layout += " for the actor"
     lines = [
         f"model     {plan['model_type']}: {plan['parameters']:,} parameters, "
         f"{plan['flops_per_token'] / 1e9:,.4g} GFLOP a token",
         f"ranks     {plan['world_size']:,} on {plan['hardware']}: {layout}",
         f"data      {plan['tokens_per_step']:,} tokens a step, {batches} an update",
-        f"          {subject.basis}",
+        f"          {inputs.basis}",
         *_tables(plan["stages"]),
     ]
-    stages, grpo = list(plan["stages"]), subject.recipe.grpo
+    stages = list(plan["stages"])
     for name, role in plan["roles"].items():
-        if grpo.placement in ("disaggregated", f"{name}_apart"):
+        if name in apart:
             lines += ["", f"{name}: {_layout(role['parallel'])}", *_tables(role["stages"])]
             stages += role["stages"]
     lines += ["", f"step      {_speed(plan)}"]
@@ -36,7 +38,7 @@ def plan_text(plan: Plan, subject: Subject) -> str:
         lines.append(f"work      {', '.join(f'{k} {_time(v)}' for k, v in times.items() if v)}")
     verdict = "it fits"
     if not plan["fits"]:
-        verdict = f"it does not fit. {advice(subject.recipe, stages, max(subject.data.lengths))}"
+        verdict = f"it does not fit. {advice(inputs.recipe, stages, max(inputs.data.lengths))}"
     peak, limit = size_text(plan["peak_memory_bytes"]), size_text(plan["memory_bytes"])
     return "\n".join([*lines, f"memory    {peak} of {limit}: {verdict}"])
 

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import regex
 
-from treadle.errors import brief
-from treadle.progress import note
+from treadle.base.errors import brief
+from treadle.base.progress import note
 from treadle.rewards.numbers import numbers, plain_digits, spelt_plainly
 
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -122,9 +122,8 @@ def _one_number(answer: str) -> frozenset[Fraction]:
 def think_format(completions: list[Any]) -> list[float]:
     def is_formed(text: str) -> bool:
         thought, _, answer = text.lstrip().removeprefix(_OPEN).partition(_CLOSE)
-        is_one_block = (
-            text.lstrip().startswith(_OPEN) and text.count(_OPEN) == text.count(_CLOSE) == 1
-        )
+        is_opened = text.lstrip().startswith(_OPEN)
+        is_one_block = is_opened and text.count(_OPEN) == text.count(_CLOSE) == 1
         return is_one_block and bool(thought.strip() and answer.strip())
 
     return [float(is_formed(_text(completion))) for completion in completions]

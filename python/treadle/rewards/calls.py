@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+from treadle.base.errors import InputError, brief, naming, suggest
 from treadle.data.columns import fold
-from treadle.data.sets import Prompt, Prompts
-from treadle.errors import InputError, brief, naming, suggest
+from treadle.data.sets import Dataset, Prompt
 from treadle.model.digest import digest_of
 from treadle.model.source import Source
-from treadle.recipe import Recipe
+from treadle.recipe.sections import RewardSettings
 from treadle.rewards.built_in import BUILT_IN
 from treadle.rewards.lookup import Description, describe, find_function, loaded_module
 from treadle.rewards.process import RewardProcess
@@ -102,10 +102,12 @@ class Rewards:
         return list(map(find, functions))
 
     @classmethod
-    def for_run(cls, recipe: Recipe, source: Source, data: Prompts, more: Prompts | None) -> Self:
+    def for_run(
+        cls, settings: RewardSettings, source: Source, data: Dataset[Any], more: Dataset[Any] | None
+    ) -> Self:
         """Refuses either data set if it lacks a column which some function cannot do without."""
-        columns, grpo = data.columns + (more.columns if more else []), recipe.grpo
-        rewards = cls(grpo.reward, source, columns=columns, timeout=grpo.reward_timeout)
+        columns = data.columns + (more.columns if more else [])
+        rewards = cls(settings.reward, source, columns=columns, timeout=settings.reward_timeout)
         for prompts in (data, more) if more else ():
             for name, function in zip(rewards.names, rewards._functions, strict=True):
                 with naming(prompts.rows.name):
@@ -155,17 +157,14 @@ class Rewards:
 
         def sample(place: int) -> str:
             prompt, ids, text = samples[place]
-            return (
-                f"sample {place + 1} of {len(samples)} ({prompt.row.where}), {brief(text or ids)}"
-            )
+            shown = brief(text or ids)
+            return f"sample {place + 1} of {len(samples)} ({prompt.row.where}), {shown}"
 
         scores, count = Scores(), len(samples)
         for name, function in zip(self.names, self._functions, strict=True):
             with naming(f"reward function {name}"):
-                outcome, retry = (
-                    call(function, range(count), self._timeout),
-                    partial(call, function),
-                )
+                retry = partial(call, function)
+                outcome = retry(range(count), self._timeout)
                 if outcome.timed_out:
                     raise InputError(self._explain_timeout(retry, count, sample))
                 if outcome.failure:

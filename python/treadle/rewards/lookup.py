@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from treadle.errors import InputError, suggest
+from treadle.base.errors import InputError, suggest
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,8 @@ def find_function(spec: str, modules: dict[str, ModuleType]) -> Callable[..., An
         if (folder := str((Path(origin).parent if is_file else Path()).absolute())) not in sys.path:
             sys.path.append(folder)
         try:
-            modules[origin] = (
-                _run_file(Path(origin)) if is_file else importlib.import_module(origin)
-            )
+            module = _run_file(Path(origin)) if is_file else importlib.import_module(origin)
+            modules[origin] = module
         except (Exception, SystemExit) as error:
             raise InputError(f"cannot load {origin}: {describe_failure(error, origin)}") from error
     functions = {key: value for key, value in vars(modules[origin]).items() if callable(value)}

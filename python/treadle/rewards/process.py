@@ -19,8 +19,9 @@ from multiprocessing.connection import Connection, Pipe
 from types import ModuleType
 from typing import Any
 
-from treadle import stopping
-from treadle.errors import InputError
+from treadle.base import stopping
+from treadle.base.errors import InputError
+from treadle.distributed import child
 from treadle.rewards.lookup import Description, describe, find_function
 from treadle.rewards.runners import Caller, Outcome
 
@@ -37,16 +38,10 @@ class RewardProcess:
         self._pipe, theirs = Pipe()
         lifeline, held = os.pipe()
         descriptors = (theirs.fileno(), lifeline)
-        # -P and the path make it import this very package, whatever lies in the working folder.
-        command = [sys.executable, "-P", "-c", f"import {__name__} as p; p.serve{descriptors}"]
-        path = os.pathsep.join(entry or os.curdir for entry in sys.path)
-        with theirs, stopping.held_back():
+        with theirs:
             # In a session of its own, Ctrl-C spoils no result, and all that it starts ends with it.
-            self._process = subprocess.Popen(
-                command,
-                pass_fds=descriptors,
-                start_new_session=True,
-                env=os.environ | {"PYTHONPATH": path},
+            self._process = child.spawn(
+                __name__, *descriptors, pass_fds=descriptors, start_new_session=True
             )
         os.close(lifeline)
         self._end = weakref.finalize(self, _end, self._process, self._pipe, held)
@@ -85,9 +80,8 @@ class RewardProcess:
                         getattr(sys, kind).write(content)
         except (EOFError, ConnectionError):
             self.close()
-            status = self._process.returncode
-            how = f"by {signal.strsignal(-status)}" if status < 0 else f"with status {status}"
-            return Outcome(failure=f"ended its process {how}")
+            ending = child.describe_exit(self._process.returncode)
+            return Outcome(failure=f"ended its process, which {ending}")
         except BaseException:
             self._kill()
             raise
@@ -164,3 +158,7 @@ def serve(descriptor: int, lifeline: int) -> None:
             while signals:
                 send("signal", signals.pop())
             send("reply", outcome)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv.pop(1)), int(sys.argv.pop(1)))

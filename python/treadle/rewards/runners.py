@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.errors import brief
-from treadle.files import json_line
+from treadle.base.errors import brief
+from treadle.base.files import json_line
 from treadle.rewards.lookup import describe_failure
 
 GRACE_SECONDS = 30.0

@@ -1,5 +1,5 @@
-"""The roles of GRPO, together or apart. docs/roles.md describes them.
+"""Rollout, reference and actor, together or apart. docs/roles.md describes them.
 
-The actor's rank 0 is the controller. A rollout replica, or a reference apart, is a worker: a team
-of its own whose leader takes the controller's orders, and which is started again if it dies.
+The actor's rank 0 is the controller. A rollout replica, or a reference apart, is a worker: a group
+of ranks whose leader takes the controller's requests, and which is started again if it dies.
 """

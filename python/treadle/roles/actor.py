@@ -1,21 +1,23 @@
-"""The model that trains, with its verbs on the run's timeline."""
+"""The model that trains, with its methods on the run's timeline."""
 
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import cast
 
+from treadle.base.stopping import Stop
 from treadle.engine import Example, Group, GrpoLoss, StepStats
+from treadle.model.distributed import DistributedModel, Trainer
 from treadle.model.weights import Weights
-from treadle.parallel.models import Model, Trainer
-from treadle.run.stopwatch import Stopwatch
-from treadle.run.timeline import ACTOR, Timeline
-from treadle.stopping import Stop
+from treadle.recipe.roles import ACTOR
+from treadle.telemetry.rank_timer import RankTimer
+from treadle.telemetry.timeline import Timeline
 
 
 class Actor:
     def __init__(
         self,
-        model: Model,
+        model: DistributedModel,
         trainer: Trainer,
         timeline: Timeline,
         stored: Callable[[], AbstractContextManager[Weights]],
@@ -23,19 +25,25 @@ class Actor:
     ) -> None:
         """`stored` gives a model like this one that can be loaded in its block, and then synced."""
         self.model, self.trainer, self.timeline, self.stored = model, trainer, timeline, stored
-        self.stopwatch, self.stop = Stopwatch(model.team), stop
+        self.timer, self.stop = RankTimer(model.rank_group), stop
         self.steady = threading.Lock()
         """The weights do not change while another thread holds this."""
 
     def forward_backward(self, examples: Sequence[Example]) -> None:
         """Of a whole update."""
-        with self.stopwatch.lap("forward_backward", ACTOR):
-            self.trainer.forward_backward(examples, last=True)
+        with self.timer.span("forward_backward", ACTOR):
+            self.trainer.call("forward_backward", examples, last=True)
 
     def forward_backward_grpo(self, groups: Sequence[Group], loss: GrpoLoss, **flags: bool) -> None:
-        with self.stopwatch.lap("forward_backward", ACTOR):
-            self.trainer.forward_backward_grpo(groups, loss, **flags)
+        with self.timer.span("forward_backward", ACTOR):
+            self.trainer.call("forward_backward_grpo", groups, loss, **flags)
 
     def optim_step(self, lr: float) -> StepStats:
-        with self.steady, self.stopwatch.lap("optim_step", ACTOR):
-            return self.trainer.optim_step(lr)
+        with self.steady, self.timer.span("optim_step", ACTOR):
+            return cast("StepStats", self.trainer.call("optim_step", lr))
+
+    def trace_step(self, updates: Sequence[StepStats], step: int) -> None:
+        """Adds what each rank did in the step that has just ended."""
+        self.timeline.add_rank_spans(self.timer.take(), step)
+        for update in updates:
+            self.timeline.add_pipeline(update, step)

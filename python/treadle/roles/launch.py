@@ -1,4 +1,4 @@
-"""One command as all the roles: it starts them on this host, or seats a launcher's processes."""
+"""One command as all the roles: it starts them, or gives each of a launcher's processes one."""
 
 import dataclasses
 import json
@@ -7,46 +7,47 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from treadle import channel
-from treadle.errors import InputError, RankError
+from treadle.base.errors import InputError, RankError
+from treadle.distributed import child
+from treadle.distributed.follower import follow
+from treadle.distributed.group import RankGroup, require_room, run_on_ranks
+from treadle.distributed.launcher import LaunchInfo, await_keys, distributed, find_launch
+from treadle.distributed.secret import new_ticket
 from treadle.model.weights import Weights
-from treadle.parallel import wire
-from treadle.parallel.follower import follow
-from treadle.parallel.launch import run_on_team
-from treadle.parallel.seat import Seat, await_keys, distributed, find_seat
-from treadle.parallel.secret import new_ticket
-from treadle.parallel.team import Team, require_room
-from treadle.recipe import Recipe
-from treadle.roles import messages
-from treadle.roles.keeper import DistantKeepers, Keeper, keep
-from treadle.roles.link import Post
-from treadle.roles.parts import Machine, Part, cores_of, parts_of
+from treadle.recipe.roles import RoleSpec, role_specs
+from treadle.recipe.schema import Recipe
+from treadle.roles.connection import WorkerSlot
+from treadle.roles.cores import Machine, cores_of
+from treadle.roles.messages import ProcessCommand
 from treadle.roles.pool import Pool
+from treadle.roles.worker_process import RemoteWorkerProcesses, WorkerProcess, serve_commands
 
 Pools = dict[str, Pool]
 """By role, the workers that have processes of their own."""
 
 
-def run_on_roles(recipe: Recipe, lead: Callable[[Team, Pools], None]) -> None:
+def run_on_roles(recipe: Recipe, lead: Callable[[RankGroup, Pools], None]) -> None:
     """Calls `lead` in the controller's process. In another of a launcher's, serves until then."""
-    parts, seat = parts_of(recipe), find_seat()
-    if len(parts) == 1:
-        run_on_team(recipe.parallel, lambda team: lead(team, {}))
-    elif seat:
-        _take_seat(parts, seat, lead)
+    specs, launch = role_specs(recipe), find_launch()
+    if len(specs) == 1:
+        run_on_ranks(recipe.parallel, lambda rank_group: lead(rank_group, {}))
+    elif launch:
+        _take_role(specs, launch, lead)
     else:
-        require_room(parts[-1].ranks.stop, f"the roles take {parts[-1].ranks.stop}")
-        machines = [Machine.here()] * parts[-1].ranks.stop
-        posts = [Post(part, Keeper(), cores_of(part, parts, machines)) for part in parts[1:]]
-        cores = cores_of(parts[0], parts, machines)
-        with Team(recipe.parallel, cores=cores) as team, _pools(posts) as pools:
-            lead(team, pools)
+        require_room(specs[-1].ranks.stop, f"the roles take {specs[-1].ranks.stop}")
+        machines = [Machine.here()] * specs[-1].ranks.stop
+        slots = [
+            WorkerSlot(spec, WorkerProcess(), cores_of(spec, specs, machines)) for spec in specs[1:]
+        ]
+        cores = cores_of(specs[0], specs, machines)
+        with RankGroup(recipe.parallel, cores=cores) as rank_group, _pools(slots) as pools:
+            lead(rank_group, pools)
 
 
 def check_layouts(recipe: Recipe, weights: Weights) -> None:
     """Refuses a role's layout that does not fit the model, in the words of its own section."""
     weights.process_groups(recipe.parallel.for_engine())
-    for role, layout in {part.role: part.layout for part in parts_of(recipe)[1:]}.items():
+    for role, layout in {spec.role: spec.layout for spec in role_specs(recipe)[1:]}.items():
         try:
             weights.process_groups(layout.for_engine())
         except InputError as error:
@@ -54,55 +55,57 @@ def check_layouts(recipe: Recipe, weights: Weights) -> None:
 
 
 @contextmanager
-def _pools(posts: Sequence[Post]) -> Iterator[Pools]:
+def _pools(slots: Sequence[WorkerSlot]) -> Iterator[Pools]:
     by_role = defaultdict(list)
-    for post in posts:
-        by_role[post.part.role].append(post)
+    for slot in slots:
+        by_role[slot.spec.role].append(slot)
     with ExitStack() as stack:
         pools = {role: stack.enter_context(Pool(own)) for role, own in by_role.items()}
-        for post in posts:
-            post.start()  # Now, so that the workers import torch while the controller does.
+        for slot in slots:
+            slot.start()  # Now, so that the workers import torch while the controller does.
         yield pools
 
 
-def _take_seat(parts: list[Part], seat: Seat, lead: Callable[[Team, Pools], None]) -> None:
-    if seat.size != parts[-1].ranks.stop:
-        wanted = ", ".join(f"{len(part.ranks)} for {part.name}" for part in parts)
+def _take_role(
+    specs: list[RoleSpec], launch: LaunchInfo, lead: Callable[[RankGroup, Pools], None]
+) -> None:
+    if launch.size != specs[-1].ranks.stop:
+        wanted = ", ".join(f"{len(spec.ranks)} for {spec.name}" for spec in specs)
         raise InputError(
-            f"{seat.launcher} started a world of {seat.size}, but the roles take "
-            f"{parts[-1].ranks.stop}: {wanted}; start that many processes, or change the sizes"
+            f"{launch.launcher} started a world of {launch.size}, but the roles take "
+            f"{specs[-1].ranks.stop}: {wanted}; start that many processes, or change the sizes"
         )
-    store, host = dataclasses.replace(seat, name="the run's").meet()
-    part = next(part for part in parts if seat.rank in part.ranks)
-    own = dataclasses.replace(seat, rank=part.ranks.index(seat.rank), size=len(part.ranks))
-    if seat.rank == 0:
+    store, host = dataclasses.replace(launch, name="the run's").meet()
+    spec = next(spec for spec in specs if launch.rank in spec.ranks)
+    own = dataclasses.replace(launch, rank=spec.ranks.index(launch.rank), size=len(spec.ranks))
+    if launch.rank == 0:
         store.set("ticket", new_ticket())
     (ticket,) = _read(store, ["ticket"])
+    invitation = child.Invitation(spec.name, ticket, child.SILENCE_SECONDS)
     entry = {"machine": vars(Machine.here()), "host": host}
-    if part is not parts[0]:
-        settings = messages.options(ticket)
-        orders = channel.serve(wire.address_on(host), messages.KeeperOrder, options=settings)
-        store.set(f"seat/{seat.rank}", json.dumps(entry | {"keeper": orders.address}))
-        return keep(Keeper(own, host), orders)
-    store.set(f"seat/{seat.rank}", json.dumps(entry))
-    if seat.rank:
+    if spec is not specs[0]:
+        commands = invitation.serve(ProcessCommand, host)
+        store.set(f"rank/{launch.rank}", json.dumps(entry | {"commands": commands.address}))
+        return serve_commands(WorkerProcess(own, host), commands)
+    store.set(f"rank/{launch.rank}", json.dumps(entry))
+    if launch.rank:
         return follow(own)
 
-    seats = list(map(json.loads, _read(store, [f"seat/{rank}" for rank in range(seat.size)])))
-    machines = [Machine(**other["machine"]) for other in seats]
-    posts = [
-        Post(
+    ranks = list(map(json.loads, _read(store, [f"rank/{rank}" for rank in range(launch.size)])))
+    machines = [Machine(**other["machine"]) for other in ranks]
+    slots = [
+        WorkerSlot(
             worker,
-            DistantKeepers([seats[rank]["keeper"] for rank in worker.ranks], ticket),
-            cores_of(worker, parts, machines),
+            RemoteWorkerProcesses([ranks[rank]["commands"] for rank in worker.ranks], invitation),
+            cores_of(worker, specs, machines),
             host,
-            nearby=all(seats[rank]["host"] == host for rank in worker.ranks),
+            is_local=all(ranks[rank]["host"] == host for rank in worker.ranks),
         )
-        for worker in parts[1:]
+        for worker in specs[1:]
     ]
-    cores = cores_of(part, parts, machines)
-    with Team(part.layout, seat=own, cores=cores) as team, _pools(posts) as pools:
-        lead(team, pools)
+    cores = cores_of(spec, specs, machines)
+    with RankGroup(spec.layout, launch=own, cores=cores) as rank_group, _pools(slots) as pools:
+        lead(rank_group, pools)
 
 
 def _read(store: Any, keys: list[str]) -> list[str]:

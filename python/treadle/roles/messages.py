@@ -1,32 +1,28 @@
-"""What travels between the controller and its workers. A worker answers each order, in turn."""
+"""What travels between the controller and its workers. A worker answers each request, in turn."""
 
 from dataclasses import dataclass, field
 
-from treadle import channel
-from treadle.parallel import crew, wire
-from treadle.parallel.secret import secret_of
-from treadle.run.stopwatch import Lap
-
-
-def options(ticket: str) -> channel.Options:
-    return channel.Options(timeout=crew.SILENCE_SECONDS, spin=0.0, secret=secret_of(ticket))
+from treadle.distributed.child import Failure, Hello, Invitation, Signalled
+from treadle.distributed.launcher import LaunchInfo
+from treadle.telemetry.rank_timer import RankSpan
 
 
 @dataclass(frozen=True)
-class Invitation:
-    """All that one start of a worker needs to form its team and to reach the controller."""
+class Start:
+    """All that one start of a worker needs to form its group and to reach the controller."""
 
-    name: str
+    invitation: Invitation
     attempt: int
     layout: str
     """`ParallelSettings`, as JSON."""
     cores: int
     exact_cores: bool
     """Whether the recipe asks for them, which outranks OMP_NUM_THREADS."""
-    address: str
-    ticket: str
     first_rank: int
     """Its place among the run's ranks."""
+    launch: LaunchInfo | None = None
+    """Under a launcher, the process is this rank of the worker, and is reached at `host`."""
+    host: str | None = None
 
 
 @dataclass
@@ -45,8 +41,8 @@ class Sample:
 
 @dataclass
 class Score:
-    prompts: list[list[int]]
-    completions: list[list[list[int]]]
+    groups: bytes
+    """From `engine.serialize`."""
     options: str
 
 
@@ -84,15 +80,7 @@ class Leave:
     pass
 
 
-Order = Load | Sample | Score | MapRing | JoinBroadcast | Bucket | Commit | Leave
-
-
-@dataclass
-class Hello:
-    address: str
-    """Where the worker takes orders."""
-    process: int
-    host: str
+Request = Load | Sample | Score | MapRing | JoinBroadcast | Bucket | Commit | Leave
 
 
 @dataclass
@@ -100,27 +88,18 @@ class Reply:
     begin: float = 0.0
     """This and the other times are on the worker's clock."""
     end: float = 0.0
-    laps: list[Lap] = field(default_factory=list)
-    groups: list[wire.Group] = field(default_factory=list)
+    rank_spans: list[RankSpan] = field(default_factory=list)
+    groups: bytes = b""
     logprobs: list[list[list[float]]] = field(default_factory=list)
     mapped: bool = False
 
 
-@dataclass
-class Ended:
-    """From the worker as it fails, or from whoever started the process, once that is gone."""
-
-    reason: str
-    by_mistake: bool = False
-    """Whether the user's input is the cause, so that another start would meet it again."""
-
-
-Report = Hello | Reply | Ended | wire.Signalled
+Report = Hello | Reply | Failure | Signalled
 
 
 @dataclass
-class Dismissal:
+class Shutdown:
     failed: bool
 
 
-KeeperOrder = Invitation | Dismissal
+ProcessCommand = Start | Shutdown

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
-from treadle.errors import InputError, RankError, WorkerError
-from treadle.progress import note
-from treadle.roles.errands import start_thread
-from treadle.roles.link import Link, LostError, Post
+from treadle.base.errors import InputError, RankError, WorkerError
+from treadle.base.progress import note
+from treadle.roles.connection import LostError, WorkerConnection, WorkerSlot
+from treadle.roles.executors import start_thread
 
 T = TypeVar("T")
 _MOST_STARTS = 3  # In a row, without finishing a job.
@@ -21,56 +21,56 @@ _CLOSING_SECONDS = 5.0
 
 @dataclass(order=True)
 class _Job:
-    turn: tuple[int, ...]
-    work: Callable[[Link], Any] = field(compare=False)
+    priority: tuple[int, ...]
+    work: Callable[[WorkerConnection], Any] = field(compare=False)
     future: Future[Any] = field(compare=False)
 
 
 class Pool:
     """A job whose worker is lost goes back in the queue, so each is answered exactly once."""
 
-    def __init__(self, posts: list[Post]) -> None:
-        self.posts = posts
+    def __init__(self, slots: list[WorkerSlot]) -> None:
+        self.slots = slots
         self._changed = threading.Condition()
         self._jobs: list[_Job] = []
-        self._ready: set[Link] = set()
-        self._busy: set[Link] = set()
+        self._ready: set[WorkerConnection] = set()
+        self._busy: set[WorkerConnection] = set()
         self._paused = False
         self._failure: BaseException | None = None
         self._threads: list[threading.Thread] = []
 
     def open(
         self,
-        load: Callable[[Link], object],
-        catch_up: Callable[[Sequence[Link]], object],
-        restarted: Callable[[Link, float], object],
+        load: Callable[[WorkerConnection], object],
+        catch_up: Callable[[Sequence[WorkerConnection]], object],
+        restarted: Callable[[WorkerConnection, float], object],
     ) -> None:
         """Each start of a worker gets `load`, then `catch_up`, which no pause overlaps.
 
         `restarted` is told of each start after the first, and when the one before it was lost.
         """
         self._load, self._catch_up, self._restarted = load, catch_up, restarted
-        self._threads = [start_thread(self._attend, post) for post in self.posts]
+        self._threads = [start_thread(self._attend, slot) for slot in self.slots]
 
     def await_ready(self) -> None:
         with self._changed:
-            self._await(lambda: len(self._ready) == len(self.posts))
+            self._await(lambda: len(self._ready) == len(self.slots))
 
-    def submit(self, turn: tuple[int, ...], work: Callable[[Link], T]) -> Future[T]:
-        """The job with the lowest `turn` goes to the next free worker."""
-        job = _Job(turn, work, Future())
+    def submit(self, priority: tuple[int, ...], work: Callable[[WorkerConnection], T]) -> Future[T]:
+        """The job with the lowest `priority` goes to the next free worker."""
+        job = _Job(priority, work, Future())
         self._enqueue(job)
         return job.future
 
     @contextmanager
-    def paused(self) -> Iterator[list[Link]]:
+    def paused(self) -> Iterator[list[WorkerConnection]]:
         """The workers that are ready, once each has finished its job."""
         try:
             with self._changed:
                 self._paused = True
                 self._await(lambda: not self._busy)
-                links = list(self._ready)
-            yield links
+                workers = list(self._ready)
+            yield workers
         finally:
             with self._changed:
                 self._paused = False
@@ -84,17 +84,17 @@ class Pool:
         failed = error is not None
         self._fail(RankError("the run has ended"))
         with self._changed:
-            posts, self.posts = [post for post in self.posts if post.attempts], []
+            slots, self.slots = [slot for slot in self.slots if slot.attempts], []
             idle = self._ready - self._busy
-        for post in posts:
-            if post.host and post.link in idle and not failed:
-                post.link.leave()
-            post.starter.dismiss(failed=failed)
-            post.link.close()
+        for slot in slots:
+            if slot.host and slot.connection in idle and not failed:
+                slot.connection.leave()
+            slot.process.dismiss(failed=failed)
+            slot.connection.close()
         for thread in self._threads:
             thread.join(_CLOSING_SECONDS)
-        for post in posts:
-            post.link.held.close()
+        for slot in slots:
+            slot.connection.held.close()
 
     def _await(self, condition: Callable[[], object]) -> None:
         self._changed.wait_for(lambda: self._failure or condition())
@@ -117,74 +117,74 @@ class Pool:
         for job in jobs:
             job.future.set_exception(self._failure)
 
-    def _attend(self, post: Post) -> None:
+    def _attend(self, slot: WorkerSlot) -> None:
         starts, lost_at = 1, 0.0
         try:
             while True:
                 try:
-                    self._prepare(post.link, lost_at)
+                    self._prepare(slot.connection, lost_at)
                     while True:
-                        self._work(post.link)
+                        self._work(slot.connection)
                         starts = 0
                 except LostError as lost:
                     if starts == _MOST_STARTS:
                         raise WorkerError(f"{lost}; that was its third start in a row") from None
                     starts, lost_at = starts + 1, time.monotonic()
-                    self._restart(post, lost)
+                    self._restart(slot, lost)
         except BaseException as error:
             self._fail(error)
 
-    def _restart(self, post: Post, lost: LostError) -> None:
+    def _restart(self, slot: WorkerSlot, lost: LostError) -> None:
         with self._changed:
             self._await(lambda: True)  # A worker that is being dismissed is not lost.
-            note(f"{lost}; starting {post.part.name} again")
-            self._ready.discard(old := post.link)
-            post.start()
+            note(f"{lost}; starting {slot.spec.name} again")
+            self._ready.discard(old := slot.connection)
+            slot.start()
         old.close()
         old.held.close()
 
-    def _prepare(self, link: Link, lost_at: float) -> None:
-        link.connect()
+    def _prepare(self, worker: WorkerConnection, lost_at: float) -> None:
+        worker.connect()
         try:
-            self._load(link)
+            self._load(worker)
         except InputError as error:
-            if link.attempt == 1:
+            if worker.attempt == 1:
                 raise
-            raise link.lose(str(error)) from None
+            raise worker.lose(str(error)) from None
         with self._changed:
             self._await(lambda: not self._paused)
-            self._busy.add(link)
+            self._busy.add(worker)
         try:
-            self._catch_up([link])
-            if link.lost:
-                raise link.lost
-            if link.attempt > 1:
-                self._restarted(link, lost_at)
+            self._catch_up([worker])
+            if worker.lost:
+                raise worker.lost
+            if worker.attempt > 1:
+                self._restarted(worker, lost_at)
             with self._changed:
-                self._ready.add(link)
+                self._ready.add(worker)
         finally:
-            self._release(link)
+            self._release(worker)
 
-    def _work(self, link: Link) -> None:
+    def _work(self, worker: WorkerConnection) -> None:
         with self._changed:
-            self._await(lambda: not self._paused and (self._jobs or link.lost))
-            if link.lost:
-                raise link.lost
+            self._await(lambda: not self._paused and (self._jobs or worker.lost))
+            if worker.lost:
+                raise worker.lost
             job = heapq.heappop(self._jobs)
-            self._busy.add(link)
+            self._busy.add(worker)
         try:
-            job.future.set_result(job.work(link))
+            job.future.set_result(job.work(worker))
         except BaseException as error:
             if not isinstance(error, LostError):
                 self._fail(error)
             self._enqueue(job)
             raise
         finally:
-            self._release(link)
+            self._release(worker)
 
-    def _release(self, link: Link) -> None:
+    def _release(self, worker: WorkerConnection) -> None:
         with self._changed:
-            self._busy.discard(link)
-            if link.lost:
-                self._ready.discard(link)
+            self._busy.discard(worker)
+            if worker.lost:
+                self._ready.discard(worker)
             self._changed.notify_all()

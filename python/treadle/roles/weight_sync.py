@@ -11,18 +11,19 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.parallel import crew
-from treadle.parallel.models import Model
-from treadle.parallel.place import Place, drop_group, make_group
-from treadle.parallel.seat import Seat, distributed, find_seat
-from treadle.parallel.team import Team, call_method
-from treadle.parallel.wire import verb
-from treadle.progress import note
+from treadle.base.progress import note
+from treadle.distributed import child
+from treadle.distributed.context import RankContext, drop_group, make_group
+from treadle.distributed.group import RankGroup, call_method
+from treadle.distributed.launcher import LaunchInfo, distributed, find_launch
+from treadle.distributed.rpc import method
+from treadle.model.distributed import DistributedModel
 from treadle.roles import messages
-from treadle.roles.link import Link, LostError
+from treadle.roles.connection import LostError, WorkerConnection
 
 if TYPE_CHECKING:
     from treadle import engine
@@ -31,11 +32,11 @@ BUCKET_BYTES = 32 << 20
 _SLOTS = 3
 
 
-def numerics(team: Team) -> str:
-    """Teams that agree in this choose the same experts from the same weights."""
+def numerics(rank_group: RankGroup) -> str:
+    """Groups of ranks that agree in this choose the same experts from the same weights."""
     from treadle import engine
 
-    return f"{engine.kernels_in_use()} tp={team.settings.tp}"
+    return f"{engine.kernels_in_use()} tp={rank_group.settings.tp}"
 
 
 class _Ring:
@@ -56,17 +57,18 @@ class _Ring:
 class _Broadcast:
     """The controller, as rank 0, and every rank of one replica: no other replica's end harms it."""
 
-    def __init__(self, seat: Seat, name: str, rank: int, size: int, host: str | None) -> None:
-        store = distributed().PrefixStore(name, seat.store())
-        self._group = make_group(store, rank, size, host, 3 * crew.SILENCE_SECONDS)
+    def __init__(
+        self, launch: LaunchInfo, name: str, rank: int, size: int, host: str | None
+    ) -> None:
+        store = distributed().PrefixStore(name, launch.store())
+        self._group = make_group(store, rank, size, host, 3 * child.SILENCE_SECONDS)
         self._under_way: deque[Any] = deque()
 
     def begin(self, bucket: memoryview) -> None:
         import torch
 
-        self._under_way.append(
-            self._group.broadcast(torch.frombuffer(bucket, dtype=torch.uint8), 0)
-        )
+        tensor = torch.frombuffer(bucket, dtype=torch.uint8)
+        self._under_way.append(self._group.broadcast(tensor, 0))
 
     def finish(self) -> None:
         self._under_way.popleft().wait()
@@ -76,44 +78,46 @@ class _Broadcast:
         del self._group
 
 
-class Outlet:
+class WeightSender:
     """The actor's side. The weights must not change during `send`."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: DistributedModel) -> None:
         self._model, self._bucket_bytes = model, BUCKET_BYTES
         self._sizes = model.weight_buckets(self._bucket_bytes)
         self._stride = -(-max(self._sizes) // mmap.PAGESIZE) * mmap.PAGESIZE
         self._ring = _Ring(_SLOTS * self._stride)
-        self._broadcasts: dict[Link, _Broadcast] = {}
+        self._broadcasts: dict[WorkerConnection, _Broadcast] = {}
 
-    def connect(self, link: Link) -> None:
-        ring, seat = self._ring, find_seat()
-        if link.nearby and link.ask(messages.MapRing(ring.path, ring.name)).mapped:
+    def connect(self, worker: WorkerConnection) -> None:
+        ring, launch = self._ring, find_launch()
+        if worker.is_local and worker.ask(messages.MapRing(ring.path, ring.name)).mapped:
             return
-        if not seat:
-            raise link.lose(f"{link.part.name} cannot map the controller's memory at {ring.path}")
-        name, size = f"treadle/weights/{secrets.token_hex(16)}", 1 + len(link.part.ranks)
-        link.post(messages.JoinBroadcast(name, size))
+        if not launch:
+            raise worker.lose(
+                f"{worker.spec.name} cannot map the controller's memory at {ring.path}"
+            )
+        name, size = f"treadle/weights/{secrets.token_hex(16)}", 1 + len(worker.spec.ranks)
+        worker.post(messages.JoinBroadcast(name, size))
         try:
-            self._broadcasts[link] = _Broadcast(seat, name, 0, size, link.host)
+            self._broadcasts[worker] = _Broadcast(launch, name, 0, size, worker.host)
         except RuntimeError as error:  # Gloo's errors have no type of their own.
-            raise link.lose(f"{link.part.name} did not join the weight sync: {error}") from None
-        link.held.callback(lambda: self._broadcasts.pop(link).close())
-        link.reply()
-        note(f"{link.part.name} shares no memory with the controller; weights go by broadcast")
+            raise worker.lose(f"{worker.spec.name} did not join the weight sync: {error}") from None
+        worker.held.callback(lambda: self._broadcasts.pop(worker).close())
+        worker.reply()
+        note(f"{worker.spec.name} shares no memory with the controller; weights go by broadcast")
 
-    def send(self, links: Sequence[Link]) -> None:
+    def send(self, workers: Sequence[WorkerConnection]) -> None:
         """A worker that fails on the way is left with `lost` set, and the others go on."""
 
         def each(action: Callable[..., object], *arguments: object) -> None:
-            for link in links:
+            for worker in workers:
                 try:
-                    if not link.lost:
-                        action(link, *arguments)
+                    if not worker.lost:
+                        action(worker, *arguments)
                 except LostError:
                     pass
                 except RuntimeError as error:
-                    link.lose(f"{link.part.name} broke off the weight sync: {error}")
+                    worker.lose(f"{worker.spec.name} broke off the weight sync: {error}")
 
         model = self._model
         for index, size in enumerate(self._sizes):
@@ -124,41 +128,44 @@ class Outlet:
             each(self._offer_bucket, bucket)
         for _ in self._sizes[:_SLOTS]:
             each(self._await_bucket)
-        each(Link.ask, messages.Commit(model.version))
+        each(WorkerConnection.ask, messages.Commit(model.version))
 
-    def _offer_bucket(self, link: Link, bucket: messages.Bucket) -> None:
-        link.post(bucket)
-        if broadcast := self._broadcasts.get(link):
+    def _offer_bucket(self, worker: WorkerConnection, bucket: messages.Bucket) -> None:
+        worker.post(bucket)
+        if broadcast := self._broadcasts.get(worker):
             broadcast.begin(self._ring.slot(bucket))
 
-    def _await_bucket(self, link: Link) -> None:
-        link.reply()
-        if broadcast := self._broadcasts.get(link):
+    def _await_bucket(self, worker: WorkerConnection) -> None:
+        worker.reply()
+        if broadcast := self._broadcasts.get(worker):
             broadcast.finish()
 
 
-class Intake:
+class WeightReceiver:
     """A sampler's side. Each call returns once all its ranks have done their part."""
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._team = model.shared, model.team
-        self._inlet = model.team.create(_make_inlet)
+    def __init__(self, model: DistributedModel) -> None:
+        self._model, self._rank_group = model.shared, model.rank_group
+        receivers = model.rank_group.create(_make_receiver)
+        self._on_each_rank = partial(model.rank_group.gather, call_method, receivers)
 
-    def map_ring(self, order: messages.MapRing) -> bool:
-        return all(self._team.gather(call_method, self._inlet, "map", order.path, order.name))
+    def map_ring(self, request: messages.MapRing) -> bool:
+        return all(self._on_each_rank("map", request.path, request.name))
 
-    def join_broadcast(self, order: messages.JoinBroadcast, seat: Seat, host: str | None) -> None:
-        arguments = (self._team.place, vars(seat), order.name, order.size, host)
-        self._team.gather(call_method, self._inlet, "join", *arguments)
+    def join_broadcast(
+        self, request: messages.JoinBroadcast, launch: LaunchInfo, host: str | None
+    ) -> None:
+        arguments = (self._rank_group.context, vars(launch), request.name, request.size, host)
+        self._on_each_rank("join", *arguments)
 
     def take(self, bucket: messages.Bucket) -> None:
-        self._team.gather(call_method, self._inlet, "take", self._model, *vars(bucket).values())
+        self._on_each_rank("take", self._model, *vars(bucket).values())
 
     def commit(self, version: int) -> None:
-        self._team.gather(call_method, self._model, "commit_weights", version)
+        self._rank_group.gather(call_method, self._model, "commit_weights", version)
 
 
-class _Inlet:
+class _RankReceiver:
     """Where one rank of a sampler finds its buckets."""
 
     def __init__(self) -> None:
@@ -173,11 +180,12 @@ class _Inlet:
                 return True
         return False
 
-    def join(self, place: Place, seat: dict[str, Any], name: str, size: int, host: str) -> None:
+    def join(
+        self, context: RankContext, launch: dict[str, Any], name: str, size: int, host: str
+    ) -> None:
         self._memory = memoryview(b"")
-        self._broadcast = _Broadcast(
-            Seat(**seat), name, 1 + place.rank, size, place.address or host
-        )
+        address = context.address or host
+        self._broadcast = _Broadcast(LaunchInfo(**launch), name, 1 + context.rank, size, address)
 
     def take(
         self, model: "engine.Model", bucket_bytes: int, index: int, offset: int, size: int
@@ -192,6 +200,6 @@ class _Inlet:
         model.write_weights(bucket_bytes, index, bucket)
 
 
-@verb
-def _make_inlet() -> _Inlet:
-    return _Inlet()
+@method
+def _make_receiver() -> _RankReceiver:
+    return _RankReceiver()

@@ -82,7 +82,7 @@ Hardware read_hardware(const py::dict& from) {
           {number("near_rate"), number("near_latency")},
           {number("far_rate"), number("far_latency")},
           get<bool>(from, "stages_messages"),
-          get<int>(from, "seats")};
+          get<int>(from, "concurrent_ranks")};
 }
 
 GrpoJob read_grpo(const py::dict& from) {

@@ -1,8 +1,8 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "backends/cpu/kernels/parallel.h"
 #include "cpu/fixture.h"
-#include "kernels/cpu/parallel.h"
 
 namespace treadle::cpu {
 namespace {

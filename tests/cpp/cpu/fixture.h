@@ -10,7 +10,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
 
 namespace treadle::cpu {
 

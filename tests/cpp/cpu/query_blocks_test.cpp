@@ -1,4 +1,4 @@
-#include "kernels/cpu/query_blocks.h"
+#include "backends/cpu/kernels/query_blocks.h"
 
 #include <gtest/gtest.h>
 

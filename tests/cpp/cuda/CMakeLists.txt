@@ -7,7 +7,7 @@ if(TREADLE_SANITIZE MATCHES address)
 endif()
 
 # The kernels' own source, as C++.
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/kernels/cuda/*.cu)
+file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backends/cuda/kernels/*.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_library(treadle_cuda_on_host STATIC ${kernels})
 target_link_libraries(treadle_cuda_on_host PUBLIC treadle_cuda_emulation)

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "backends/cuda/kernels/target.cuh"
 #include "cuda/fixture.h"
-#include "kernels/cuda/target.cuh"
 
 namespace treadle::cuda::host {
 namespace {

@@ -10,7 +10,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/cuda/kernels.h"
+#include "backends/cuda/kernels/kernels.h"
 
 namespace treadle::cuda {
 

@@ -58,8 +58,13 @@ TEST(CudaLimits, ACardWithLessSharedMemoryTurnsDownOnlyWhatNeedsMore) {
   const Kernels& k = host::kernels();
   const In bf16{nullptr, true};
   const Attention glm{.heads = 64, .key_width = 576, .value_width = 512, .q = bf16, .k = bf16};
-  const Attention qwen{
-      .heads = 32, .kv_heads = 8, .key_width = 128, .value_width = 128, .q = bf16, .k = bf16, .v = bf16};
+  const Attention qwen{.heads = 32,
+                       .kv_heads = 8,
+                       .key_width = 128,
+                       .value_width = 128,
+                       .q = bf16,
+                       .k = bf16,
+                       .v = bf16};
   HostQueue queue;
   EXPECT_TRUE(k.latent_attention_grad(queue, glm, {.dout = bf16}));
   queue.limits.shared_bytes = int64_t{99} * 1024;

@@ -1,13 +1,13 @@
 // The CUDA kernels as ops, on CPU tensors and the emulated grid.
-#include "kernels/cuda_ops/cuda_ops.h"
+#include "backends/cuda_ops.h"
 
 #include <gmock/gmock.h>
 
 #include "cuda/emulation/grid.h"
 #include "ops/norm.h"
-#include "rollout/rollout.h"
-#include "runtime/kernel_check.h"
-#include "runtime/op_samples.h"
+#include "sampler/rollout.h"
+#include "selftest/kernel_check.h"
+#include "selftest/op_samples.h"
 #include "train/trainer.h"
 
 namespace treadle {

@@ -4,13 +4,13 @@
 
 #include <random>
 
+#include "backends/gpu.h"
 #include "batch/context_share.h"
-#include "kernels/gpu.h"
 #include "ops/attention.h"
 #include "pretend/pretend_device.h"
-#include "rollout/rollout.h"
-#include "runtime/kernel_check.h"
-#include "runtime/op_samples.h"
+#include "sampler/rollout.h"
+#include "selftest/kernel_check.h"
+#include "selftest/op_samples.h"
 
 namespace treadle {
 namespace {
@@ -111,7 +111,7 @@ TEST(PretendDevice, RefusesWhatAGpuWould) {
   EXPECT_DEATH(std::printf("%f", elements<float>(x)[0]), "");
 }
 
-class PretendReplayer final : public Replayer {
+class PretendRecorder final : public CudaGraphRecorder {
  public:
   static inline int recordings = 0;
 
@@ -133,11 +133,12 @@ std::shared_ptr<Model> model_on(Device device, const char* config, DType dtype =
 // Samples end at different times, one prompt has to wait, and one outgrows the first bound on keys.
 std::vector<std::pair<Tokens, std::vector<float>>> sample(const std::shared_ptr<Model>& model,
                                                           bool records) {
-  const Replayer::Maker some = [](Device) -> std::unique_ptr<Replayer> {
-    return std::make_unique<PretendReplayer>();
+  const CudaGraphRecorder::Maker some = [](Device) -> std::unique_ptr<CudaGraphRecorder> {
+    return std::make_unique<PretendRecorder>();
   };
-  Replayer::set_maker(
-      at::kPrivateUse1, records ? some : [](Device) { return std::unique_ptr<Replayer>(); });
+  CudaGraphRecorder::set_maker(
+      at::kPrivateUse1,
+      records ? some : [](Device) { return std::unique_ptr<CudaGraphRecorder>(); });
   const SamplingOptions options{
       .n = 3, .max_tokens = 14, .stop_tokens = {1, 2, 3, 4}, .max_sequences = 7};
   std::vector<std::pair<Tokens, std::vector<float>>> drawn;
@@ -155,9 +156,9 @@ TEST(Decoding, ReplaysRecordedStepsWithTheSameResults) {
     pretend_take_launches();
     const auto expected = sample(model, /*records=*/false);
     const int64_t launches = pretend_take_launches();
-    PretendReplayer::recordings = 0;
+    PretendRecorder::recordings = 0;
     EXPECT_EQ(sample(model, /*records=*/true), expected);
-    EXPECT_THAT(PretendReplayer::recordings, testing::AllOf(testing::Ge(2), testing::Le(4)));
+    EXPECT_THAT(PretendRecorder::recordings, testing::AllOf(testing::Ge(2), testing::Le(4)));
     EXPECT_LT(pretend_take_launches(), launches * 2 / 3);
   }
 }
@@ -173,9 +174,9 @@ TEST(FirstUse, ReplacesAWrongKernelAndThenRecordsNothingThatNeedsTheHost) {
   EXPECT_EQ(model->backend().find("attention"), reference.find("attention"));
   EXPECT_NE(model->backend().find("linear"), reference.find("linear"));
 
-  PretendReplayer::recordings = 0;
+  PretendRecorder::recordings = 0;
   EXPECT_EQ(sample(model, /*records=*/true), sample(model, /*records=*/false));
-  EXPECT_EQ(PretendReplayer::recordings, 0);
+  EXPECT_EQ(PretendRecorder::recordings, 0);
   pretend_break(nullptr, false);
 }
 

@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
-#include "kernels/arena.h"
-#include "runtime/kernel_check.h"
-#include "runtime/op_samples.h"
+#include "backends/arena.h"
+#include "selftest/kernel_check.h"
+#include "selftest/op_samples.h"
 
 namespace treadle {
 namespace {

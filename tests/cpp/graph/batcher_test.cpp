@@ -1,4 +1,4 @@
-#include "rollout/batcher.h"
+#include "sampler/batcher.h"
 
 #include <gtest/gtest.h>
 

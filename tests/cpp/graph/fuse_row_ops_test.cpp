@@ -3,9 +3,11 @@
 #include <gmock/gmock.h>
 
 #include "models/heads.h"
+#include "objectives/auxiliary.h"
+#include "objectives/grpo.h"
+#include "objectives/sft.h"
 #include "ops/fused.h"
 #include "ops/sources.h"
-#include "train/objectives.h"
 
 namespace treadle {
 namespace {

@@ -5,10 +5,12 @@
 
 #include "batch/bins.h"
 #include "batch/context_share.h"
+#include "objectives/auxiliary.h"
+#include "objectives/grpo.h"
+#include "objectives/sft.h"
 #include "ops/collectives.h"
 #include "ops/sources.h"
 #include "passes/combine_collectives.h"
-#include "train/objectives.h"
 
 namespace treadle {
 namespace {
@@ -154,10 +156,10 @@ TEST(DealBins, GivesEachLoadOnePlaceAndEachReplicaEquallyManyBins) {
   for (int round = 0; round < 300; ++round) {
     std::vector<Load> loads(random() % 30);
     for (Load& load : loads) load = {static_cast<int64_t>(1 + random() % 60), 1.0 + random() % 100};
-    const std::vector<Bins> dealt = deal_bins(loads, 50, 1 + round % 4, 1 + round % 7);
+    const std::vector<Bins> assigned = assign_bins(loads, 50, 1 + round % 4, 1 + round % 7);
     std::vector<int> places(loads.size());
-    for (const Bins& own : dealt) {
-      EXPECT_EQ(own.size(), dealt[0].size());
+    for (const Bins& own : assigned) {
+      EXPECT_EQ(own.size(), assigned[0].size());
       for (const Bin& bin : own) {
         EXPECT_TRUE(bin.load.tokens <= 50 || bin.items.size() == 1);
         for (size_t item : bin.items) ++places[item];
@@ -175,8 +177,8 @@ TEST(Pack, BalancesByCostAndNotByTokens) {
   };
   std::vector<Tree> trees(10, row(20));
   trees.push_back(row(100));
-  const Deal deal{.replicas = 2, .costs = {.token = 1, .pair = 1}};
-  EXPECT_EQ(pack(trees, 1000, Coverage::targets, deal).at(0).forest.tokens.size(), 100);
+  const PackOptions options{.replicas = 2, .costs = {.token = 1, .pair = 1}};
+  EXPECT_EQ(pack(trees, 1000, Coverage::targets, options).at(0).forest.tokens.size(), 100);
   EXPECT_EQ(pack(trees, 1000, Coverage::targets, {.replicas = 2}).at(0).forest.tokens.size(), 160);
 }
 

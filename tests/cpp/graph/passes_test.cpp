@@ -2,6 +2,9 @@
 
 #include "base/error.h"
 #include "models/heads.h"
+#include "objectives/auxiliary.h"
+#include "objectives/grpo.h"
+#include "objectives/sft.h"
 #include "ops/attention.h"
 #include "ops/losses.h"
 #include "ops/norm.h"
@@ -10,7 +13,6 @@
 #include "passes/recompute.h"
 #include "passes/remove_dead_nodes.h"
 #include "passes/use_kv_cache.h"
-#include "train/objectives.h"
 
 namespace treadle {
 namespace {

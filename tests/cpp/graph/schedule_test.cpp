@@ -60,7 +60,7 @@ Actions actions(const std::string& text) {
     action.pass = static_cast<Pass>(std::string_view("FBW").find(static_cast<char>(in.get())));
     in >> action.micro_batch;
     if (const int arrow = in.peek(); arrow == '>' || arrow == '<') {
-      action.verb = arrow == '>' ? Verb::send : Verb::receive;
+      action.kind = arrow == '>' ? ActionKind::send : ActionKind::receive;
       in.ignore() >> action.peer;
     }
     list.push_back(action);
@@ -69,7 +69,7 @@ Actions actions(const std::string& text) {
 }
 
 Actions computes(Actions list) {
-  std::erase_if(list, [](const Action& action) { return action.verb != Verb::compute; });
+  std::erase_if(list, [](const Action& action) { return action.kind != ActionKind::compute; });
   return list;
 }
 
@@ -212,7 +212,7 @@ bool ends_despite_waits_for_the_device(const std::vector<Actions>& lists) {
     for (int rank = 0; rank < ranks; ++rank) {
       for (; next[rank] < lists[rank].size(); ++next[rank], moved = true) {
         const Action& action = lists[rank][next[rank]];
-        if (action.verb != Verb::compute) {
+        if (action.kind != ActionKind::compute) {
           ++posted[{rank, action.peer}];
         } else if (!all_are_met(rank)) {
           break;
@@ -243,8 +243,8 @@ double time_without_links(const Pipeline& pipeline, const std::vector<Actions>& 
     moved = false;
     for (size_t rank = 0; rank < lists.size(); ++rank) {
       for (; next[rank] < lists[rank].size(); ++next[rank], moved = true) {
-        const auto& [verb, pass, stage, micro_batch, peer] = lists[rank][next[rank]];
-        if (verb != Verb::compute) continue;
+        const auto& [kind, pass, stage, micro_batch, peer] = lists[rank][next[rank]];
+        if (kind != ActionKind::compute) continue;
         const int source = pass == Pass::forward ? stage - 1 : stage + 1;
         if (pass != Pass::weights && source >= 0 && source < pipeline.stages()) {
           const auto found = ends.find({pass, source, micro_batch});
@@ -277,9 +277,10 @@ TEST(Schedules, LinksAgreeAndDelayNothingWhateverThePassesCost) {
     // What each rank expects on each link, in the sender's words.
     std::map<std::pair<int, int>, std::vector<std::tuple<Pass, int, int>>> links;
     for (int rank = 0; rank < p; ++rank) {
-      for (const auto& [verb, pass, stage, micro_batch, peer] : lists[rank]) {
-        if (verb == Verb::compute) continue;
-        const int sender = verb == Verb::send ? stage : stage + (pass == Pass::forward ? -1 : 1);
+      for (const auto& [kind, pass, stage, micro_batch, peer] : lists[rank]) {
+        if (kind == ActionKind::compute) continue;
+        const int sender =
+            kind == ActionKind::send ? stage : stage + (pass == Pass::forward ? -1 : 1);
         links[{rank, peer}].emplace_back(pass, sender, micro_batch);
       }
     }
@@ -391,7 +392,7 @@ TEST(Checker, MissesNoLostRepeatedOrCrossedAction) {
         const Action& action = sound[rank][i];
         expect_rejected_after([&](Actions& list) { list.erase(list.begin() + i); });
         expect_rejected_after([&](Actions& list) { list.push_back(action); });
-        for (int j = 0; j < i && action.verb != Verb::compute; ++j) {
+        for (int j = 0; j < i && action.kind != ActionKind::compute; ++j) {
           if (sound[rank][j].peer != action.peer) continue;
           expect_rejected_after([&](Actions& list) { std::swap(list[i], list[j]); });
         }

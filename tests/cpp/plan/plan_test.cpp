@@ -3,12 +3,12 @@
 #include <random>
 
 #include "batch/packer.h"
+#include "batch/workload.h"
 #include "ops/collectives.h"
 #include "ops/linear.h"
 #include "ops/movement.h"
 #include "ops/sources.h"
 #include "plan/priced_graph.h"
-#include "plan/workload.h"
 
 namespace treadle {
 namespace {
@@ -35,23 +35,23 @@ TEST(Workload, IsDealtAsThePackerDealsEqualRows) {
       count = batches.size();
       busiest = std::max(busiest, tokens);
     }
-    const MicroBatches dealt = deal_workload(
+    const MicroBatches assigned = estimate_micro_batches(
         {rows, 1.0 * length, 1.0 * length, length, 1, 0, 0, budget}, replicas, at_least);
-    EXPECT_EQ(dealt.count, count);
-    EXPECT_EQ(dealt.fullest.tokens, fullest);
-    EXPECT_NEAR(dealt.mean.tokens * dealt.count, busiest, 1e-6);
+    EXPECT_EQ(assigned.count, count);
+    EXPECT_EQ(assigned.fullest.tokens, fullest);
+    EXPECT_NEAR(assigned.mean.tokens * assigned.count, busiest, 1e-6);
   }
 }
 
 TEST(Workload, AGroupSharesItsPromptUntilItSplits) {
   Workload work{1, 10, 10, 10, 1, /*completions=*/4, /*completion_length=*/5, 30};
-  const ForestSize whole = deal_workload(work, 1, 1).mean;
+  const ForestSize whole = estimate_micro_batches(work, 1, 1).mean;
   EXPECT_EQ(whole.tokens, 30);
   EXPECT_EQ(whole.targets, 20);
   EXPECT_EQ(whole.pairs, 55 + 4 * (11 + 12 + 13 + 14 + 15));
   work.micro_batch_tokens = 20;
-  EXPECT_EQ(deal_workload(work, 1, 1).count, 2);
-  EXPECT_EQ(deal_workload(work, 1, 1).fullest.tokens, 20);
+  EXPECT_EQ(estimate_micro_batches(work, 1, 1).count, 2);
+  EXPECT_EQ(estimate_micro_batches(work, 1, 1).fullest.tokens, 20);
 }
 
 Value input(Graph& graph, int64_t width) {

@@ -18,7 +18,7 @@ from tiny_models import (
     tensors_in,
 )
 from treadle import _engine
-from treadle.parallel.place import Place
+from treadle.distributed.context import RankContext
 
 LOSSES = {"mtp_loss_weight": 0.3, "indexer_loss_weight": 0.7, "balance_loss_weight": 0.2}
 LOSSES |= {"router_bias_rate": 1e-3}
@@ -52,26 +52,26 @@ class Case:
         needed = _engine.process_groups(config, self.tuning, parallel)
         size = max((max(ranks) + 1 for ranks in needed), default=1)
         store, results, errors = torch.distributed.HashStore(), [None] * size, []
-        places = [Place(rank, store) for rank in range(size)]
+        contexts = [RankContext(rank, store) for rank in range(size)]
 
         def run_rank(rank):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Many share a core.
             try:
-                places[rank].make_groups(needed, timeout)
-                world = _engine.World(rank, places[rank].group_names)
+                contexts[rank].make_groups(needed, timeout)
+                world = _engine.World(rank, contexts[rank].group_names)
                 results[rank] = work(self.load(parallel=parallel, world=world, **options), rank)
             except Exception as error:
                 errors.append(error.with_traceback(None))
                 world = None
-                places[rank].close()  # Its peers then fail at once.
+                contexts[rank].close()  # Its peers then fail at once.
 
         threads = [threading.Thread(target=run_rank, args=(rank,)) for rank in range(size)]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
-        for place in places:
-            place.close()
+        for context in contexts:
+            context.close()
         if errors:
             raise errors[0]
         return results

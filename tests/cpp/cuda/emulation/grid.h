@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/grid.h"
+#include "backends/cuda/kernels/grid.h"
 
 namespace treadle::cuda::host {
 

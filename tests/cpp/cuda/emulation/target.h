@@ -1,4 +1,4 @@
-// The names that nvcc and kernels/cuda/target.cuh give the kernels, on the emulated grid. Whatever
+// The names that nvcc and target.cuh give the kernels, on the emulated grid. Whatever
 // touches memory is here and inline, where the sanitizers see it.
 #pragma once
 

@@ -1,7 +1,7 @@
 // The instructions in which a warp's lanes exchange registers, as PTX defines them.
 #pragma once
 
-#include "kernels/cuda/grid.h"
+#include "backends/cuda/kernels/grid.h"
 
 namespace treadle::cuda::host {
 

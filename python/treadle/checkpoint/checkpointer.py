@@ -1,0 +1,78 @@
+"""Where a run resumes, and its saves from there on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from treadle.base.errors import InputError
+from treadle.checkpoint import storage
+from treadle.checkpoint.history import History
+from treadle.checkpoint.identity import identify
+from treadle.checkpoint.retention import CheckpointRetention
+from treadle.data.sets import Dataset
+from treadle.model.distributed import Trainer
+from treadle.model.folders import CONFIG
+from treadle.model.source import Source
+from treadle.model.weights import Weights
+from treadle.recipe.schema import Recipe
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        recipe: Recipe,
+        history: History,
+        source: Source,
+        data: Dataset[Any],
+        reward_code: str | None,
+    ) -> None:
+        """Refuses a run that cannot be resumed with these inputs. `reward_code` is a digest."""
+        self._recipe, self._history, self._source = recipe, history, source
+        self._run, self._reward_code = Path(recipe.output), reward_code
+        checkpoint, stored = storage.latest_checkpoint(self._run) or (None, None)
+        if not stored and (self._run / "model" / CONFIG).exists():
+            raise InputError(
+                f"{self._run} holds a trained model but no checkpoint to resume; "
+                "choose another output, or add --overwrite to start afresh"
+            )
+        identity = identify(recipe, source, data, stored.identity if stored else None)
+        self.changes = history.changes(recipe, reward_code)
+        """From the settings that the run last trained with."""
+        if stored and source.stands_in:
+            identity.inputs = stored.identity.inputs
+        elif stored and (old := stored.identity.inputs) and (new := identity.inputs or "") != old:
+            self.changes["the tokenizer, template or columns"] = (old[:8], new[:8])
+        counts = stored.model_dump(include={"step", "position", "num_tokens"}) if stored else {}
+        self.state = storage.State(**counts, **source.pins.model_dump(), identity=identity)
+        self.state.export_dtype = recipe.model.export_dtype
+        self.retention = CheckpointRetention(self._run, checkpoint, self.state.step)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether steps have been taken since the newest checkpoint."""
+        return self.state.step > self.retention.step
+
+    def save(self, trainer: Trainer, *, prune: bool) -> None:
+        saved = storage.save_checkpoint(self._run, self.state, trainer, self._source)
+        limit = self._recipe.train.save_total_limit if prune else None
+        self.retention.add(saved, self.state.step, limit)
+
+    @contextmanager
+    def stored_weights(self) -> Iterator[Weights]:
+        """The newest checkpoint's, or else the source's. They can be loaded within the block."""
+        dtype, seed = self._recipe.model.dtype, self._recipe.train.seed
+        with self.retention.lending() as checkpoint:
+            yield self._source.weights(dtype=dtype, seed=seed, folder=checkpoint)
+
+    @contextmanager
+    def recording_settings(self) -> Iterator[None]:
+        """Takes the record back if the block fails before any weights of theirs are stored."""
+        first = self.state.step
+        take_back = self._history.record(self._recipe, first, self.changes, self._reward_code)
+        try:
+            yield
+        except InputError:
+            if self.retention.step == first:
+                take_back()
+            raise

@@ -1,0 +1,94 @@
+"""A training run's settings as a whole, and the checks that span their sections."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import model_validator
+
+from treadle.recipe.sections import Name, Settings
+from treadle.recipe.tasks import TASKS, Needs
+
+MAX_STEP_ROWS, MAX_STEP_TOKENS = 2**20, 2**28
+if TYPE_CHECKING:
+    TaskName = str
+else:
+    TaskName = Literal[*TASKS]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a recipe's settings came from. It plays no part in comparing recipes."""
+
+    file: Path | None = field(default=None, compare=False)
+    written: dict[str, Any] = field(default_factory=dict, compare=False)
+    """By dotted key, those that the file sets."""
+    overridden: frozenset[str] = field(default=frozenset(), compare=False)
+    loaded: dict[str, Any] = field(default_factory=dict, compare=False)
+    """All of them as they were loaded, from which a program's edits show."""
+
+
+class Recipe(Settings):
+    """A training run."""
+
+    task: TaskName
+    output: Name
+    _origin: Origin = Origin()
+
+    @property
+    def needs(self) -> Needs:
+        return TASKS[self.task].needs(self)
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        model, train, optimizer = self.model, self.train, self.optimizer
+        if model.path is None:
+            if not model.config:
+                raise ValueError("set model.path, or describe a new model in model.config")
+            if model.init == "pretrained" and "init" in model.model_fields_set:
+                raise ValueError("model.init=pretrained needs model.path")
+            model.init = "random"
+        if train.steps and train.epochs:
+            raise ValueError("set train.steps or train.epochs, not both")
+        if not train.epochs:
+            train.steps = train.steps or 100
+        if train.eval_on_start and not self.data.eval_path:
+            raise ValueError("train.eval_on_start needs data.eval_path")
+        if optimizer.min_lr and optimizer.schedule == "constant":
+            raise ValueError("optimizer.min_lr needs optimizer.schedule linear or cosine")
+        if optimizer.min_lr > optimizer.lr:
+            raise ValueError(f"optimizer.min_lr={optimizer.min_lr} is above optimizer.lr")
+        self._check_step_size()
+        particular = tuple(key for task in TASKS.values() for key in task.keys)
+        for key in self.changed():
+            if key.startswith(particular) and not key.startswith(TASKS[self.task].keys):
+                raise ValueError(f"{key} does not apply to task {self.task}; remove it")
+        TASKS[self.task].check(self)
+        return self
+
+    def _check_step_size(self) -> None:
+        """A step's rows are all held at once."""
+        size, sampler = self.train.batch_size, self.needs.sampler
+        if size > MAX_STEP_ROWS:
+            raise ValueError(f"train.batch_size={size} is past the limit of {MAX_STEP_ROWS:,}")
+        if sampler and size * sampler.num_generations > MAX_STEP_ROWS:
+            raise ValueError(
+                f"train.batch_size={size} times grpo.num_generations={sampler.num_generations} "
+                f"is past the limit of {MAX_STEP_ROWS:,} completions in a step"
+            )
+        if size * (self.data.pack_length or 0) > MAX_STEP_TOKENS:
+            raise ValueError(
+                f"train.batch_size={size} times data.pack_length={self.data.pack_length} "
+                f"is past the limit of {MAX_STEP_TOKENS:,} tokens in a step"
+            )
+
+    def idle(self) -> list[str]:
+        """Remarks on settings that wait for another. Shared recipes have such, so they may stay."""
+        changed, needs = self.changed(), []
+        if not self.data.eval_path:
+            if self.train.eval_every:
+                needs.append(("train.eval_every", "data.eval_path"))
+            needs.append(("grpo.num_generations_eval", "data.eval_path"))
+        if not self.optimizer.weight_decay:
+            needs.append(("optimizer.decay_vectors", "optimizer.weight_decay"))
+        return [f"{key} has no effect without {other}" for key, other in needs if key in changed]

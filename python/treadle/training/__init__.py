@@ -1,0 +1,1 @@
+"""A training run: its launch, the step loop, and a file for each task."""

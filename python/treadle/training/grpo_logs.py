@@ -1,0 +1,99 @@
+"""What a GRPO step adds to metrics.jsonl and samples.jsonl."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from typing import Any
+
+from treadle.engine import RewardStats, StepStats
+from treadle.model.source import Source
+from treadle.recipe.sections import GrpoSettings
+from treadle.training.stream import MicroBatch, RolloutStream
+from treadle.training.task import mean
+
+# docs/metrics.md lists them. A later release adds names only under these prefixes.
+_OWN_PREFIXES = (
+    *("treadle/", "perf/", "rewards/", "completions/", "clip_ratio/", "logprob_gap/"),
+    *("staleness/", "eval_", "initial_eval_", "step_"),
+)
+_OWN_METRICS = {
+    *("step", "epoch", "loss", "grad_norm", "learning_rate", "num_tokens", "skipped", "restarts"),
+    *("mtp_loss", "indexer_loss", "balance_loss", "reward", "reward_std", "entropy", "kl"),
+    "frac_reward_zero_std",
+}
+
+
+def _apart(name: str, taken: Container[str]) -> str:
+    """A reward function's name for something, where it neither hides nor poses as the run's."""
+    return f"logged/{name}" if name in taken or name.startswith(_OWN_PREFIXES) else name
+
+
+def scores_by_function(batch: Sequence[MicroBatch]) -> list[list[float | None]]:
+    parts = zip(*(micro.scores.result().values for micro in batch), strict=True)
+    return [list(itertools.chain(*values)) for values in parts]
+
+
+def metrics(
+    settings: GrpoSettings,
+    stream: RolloutStream,
+    batch: Sequence[MicroBatch],
+    stats: RewardStats,
+    updates: Sequence[StepStats],
+) -> dict[str, Any]:
+    logged: dict[str, list[float]] = defaultdict(list)
+    for micro in batch:
+        for name, values in micro.scores.result().metrics.items():
+            logged[_apart(name, _OWN_METRICS)] += values
+    completions = [c for micro in batch for group in micro.groups for c in group.completions]
+    result: dict[str, Any] = {name: mean(values) for name, values in logged.items()}
+    result |= {
+        "reward": stats.mean,
+        "reward_std": stats.std,
+        "frac_reward_zero_std": stats.zero_std_share,
+        "entropy": mean([update.entropy for update in updates]),
+        "clip_ratio/region_mean": mean([update.clip_ratio for update in updates]),
+        "completions/mean_length": mean([len(c.ids) for c in completions]),
+        "completions/clipped_ratio": mean([c.finish_reason == "length" for c in completions]),
+    }
+    for i, (name, scores) in enumerate(
+        zip(stream.rewards.names, scores_by_function(batch), strict=True)
+    ):
+        result[f"rewards/{name}/mean"] = stats.function_means[i]
+        result[f"rewards/{name}/skipped"] = scores.count(None)
+    if settings.beta > 0:
+        result["kl"] = mean([update.kl for update in updates])
+    return result | stream.metrics(batch)
+
+
+def gap(update: StepStats) -> dict[str, Any]:
+    if update.logprob_gap_max is None:
+        return {}
+    return {"logprob_gap/max": update.logprob_gap_max, "logprob_gap/mean": update.logprob_gap_mean}
+
+
+def samples(
+    source: Source, batch: Sequence[MicroBatch], stats: RewardStats
+) -> list[dict[str, Any]]:
+    lines, rewards = [], itertools.chain(*stats.rewards)
+    for micro in batch:
+        own = [
+            {
+                "prompt": prompt.content,
+                "prompt_ids": prompt.ids,
+                "completion": prompt.opened + source.completion_text(completion.ids),
+                "completion_ids": completion.ids,
+                "logprobs": completion.logprobs,
+                "finish_reason": completion.finish_reason,
+                "reward": next(rewards),
+                "advantage": completion.advantage,
+                "weight_version": group.weight_version,
+            }
+            for prompt, group in zip(micro.prompts, micro.groups, strict=True)
+            for completion in group.completions
+        ]
+        for column, values in micro.scores.result().extras.items():
+            name = _apart(column, {"step", *own[0]})
+            for line, value in zip(own, values, strict=True):
+                line[name] = value
+        lines += own
+    return lines

@@ -1,0 +1,142 @@
+// The head and sampling on the tuned CPU kernels. Both reach a log-probability by the same steps.
+
+#include "ops/head.h"
+
+#include "backends/cpu/pointers.h"
+#include "backends/cpu/rows.h"
+#include "backends/head_chunks.h"
+#include "backends/vocabulary_shares.h"
+
+namespace treadle {
+namespace tuned {
+namespace {
+
+float inverse_of(double temperature) { return static_cast<float>(1 / temperature); }
+
+float logprob(float logit, float inverse_temperature, float lse) {
+  return logit * inverse_temperature - lse;
+}
+
+// Where the inputs of the head, and of its gradient, have h and any table of logits.
+struct HeadInputs {
+  size_t h, table;
+};
+constexpr HeadInputs kForward{0, 4}, kBackward{1, 7};
+
+void fill_logits(const KernelCall& c, HeadInputs at, const HeadChunk& chunk, float* logits) {
+  if (c.in.size() > at.table) {
+    return copy_rows(c.in[at.table], chunk.rows_of(c.in[at.table + 1]), logits);
+  }
+  c.backend.cpu().linear(floats(chunk.rows_of(c.in[at.h])), chunk.rows, matrix(c.in[at.h + 1]),
+                         nullptr, logits);
+}
+
+void logprob_head(const KernelCall& c) {
+  const auto& op = c.op<ops::LogProbHead>();
+  const cpu::Kernels& cpu = c.backend.cpu();
+  const Tensor& h = c.in[0];
+  const cpu::Matrix w = matrix(c.in[1]);
+  const int32_t *rows = ints(c.in[2]), *ids = ints(c.in[3]);
+  const float inverse = inverse_of(op.temperature);
+  float *logprobs = floats(c.output(0)), *lse = floats(c.output(1));
+  if (c.out[2].wanted) c.output(2);
+
+  std::vector<float> entropy(op.chunk_rows);
+  for (const HeadChunk& chunk : head_chunks(h.size(0), op.chunk_rows, c.in[2])) {
+    const Tensor buffer = c.out[2].wanted && chunk.is_in(c.output(2))
+                              ? chunk.rows_of(c.output(2))
+                              : c.arena.allocate({chunk.rows, w.rows}, at::kFloat);
+    float* logits = floats(buffer);
+    fill_logits(c, kForward, chunk, logits);
+    cpu.softmax_stats(logits, chunk.rows, w.rows, inverse, lse + chunk.first_row, entropy.data());
+    for (int64_t t = chunk.first_target; t < chunk.first_target + chunk.targets; ++t) {
+      const float* row = logits + (rows[t] - chunk.first_row) * w.rows;
+      logprobs[t] = ids[t] < 0 ? 0 : logprob(row[ids[t]], inverse, lse[rows[t]]);
+    }
+  }
+}
+
+void logprob_head_grad(const KernelCall& c) {
+  const auto& op = c.op<ops::LogProbHeadGrad>();
+  const cpu::Kernels& cpu = c.backend.cpu();
+  const Tensor &h = c.in[1], &kept = c.in[6];
+  const cpu::Matrix w = matrix(c.in[2]);
+  const float *dlogprobs = floats(c.in[0]), *lse = floats(c.in[5]);
+  const int32_t *rows = ints(c.in[3]), *ids = ints(c.in[4]);
+  const float inverse = inverse_of(op.temperature);
+  float* dh = c.out[0].wanted ? floats(c.output(0)) : nullptr;
+  float* dw = c.out[1].wanted ? floats(c.accumulator(1)) : nullptr;
+
+  for (const HeadChunk& chunk : head_chunks(h.size(0), op.chunk_rows, c.in[3])) {
+    const Tensor buffer = c.arena.allocate({chunk.rows, w.rows}, at::kFloat);
+    float* dlogits = floats(buffer);
+    const float* x = floats(chunk.rows_of(h));
+    const float* logits = chunk.is_in(kept) ? floats(chunk.rows_of(kept)) : dlogits;
+    if (!chunk.is_in(kept)) fill_logits(c, kBackward, chunk, dlogits);
+
+    const int64_t end = chunk.first_target + chunk.targets;
+    std::vector<float> scales(chunk.rows);
+    for (int64_t t = chunk.first_target; t < end; ++t) {
+      scales[rows[t] - chunk.first_row] -= dlogprobs[t] * inverse;
+    }
+    cpu.scaled_softmax(logits, chunk.rows, w.rows, inverse, lse + chunk.first_row, scales.data(),
+                       dlogits);
+    for (int64_t t = chunk.first_target; t < end; ++t) {
+      if (ids[t] < 0) continue;
+      dlogits[(rows[t] - chunk.first_row) * w.rows + ids[t]] += dlogprobs[t] * inverse;
+    }
+    if (dh) cpu.linear_input_grad(dlogits, chunk.rows, w, dh + chunk.first_row * w.columns);
+    if (dw) cpu.linear_weight_grad(dlogits, x, chunk.rows, w.rows, w.columns, dw);
+  }
+}
+
+// As a trainer computes it whose ranks each have a share of the row.
+float logprob_by_shares(const KernelCall& c, const float* logits, int32_t id) {
+  const auto& op = c.op<ops::Sample>();
+  const int64_t vocab = c.in[0].size(1);
+  const float inverse = inverse_of(op.temperature);
+  std::vector<float> lse(op.shares);
+  for (int64_t share = 0; share < op.shares; ++share) {
+    const Interval own = even_share(vocab, op.shares, share);
+    float entropy = 0;
+    c.backend.cpu().softmax_stats(logits + own.begin, 1, own.size(), inverse, &lse[share],
+                                  &entropy);
+  }
+  const float share_lse = lse[share_holding(id, vocab, op.shares)];
+  return joined_logprob(logprob(logits[id], inverse, share_lse), share_lse,
+                        join_log_sum_exps(lse.data(), op.shares, 1));
+}
+
+void sample(const KernelCall& c) {
+  const auto& op = c.op<ops::Sample>();
+  const float* logits = floats(c.in[0]);
+  const int64_t num_rows = c.in[0].size(0), vocab = c.in[0].size(1), draws = c.in[1].size(0);
+  const int32_t* rows = ints(c.in[1]);
+  const cpu::SamplingRule rule{inverse_of(op.temperature), op.top_k, static_cast<float>(op.top_p)};
+  int32_t* tokens = ints(c.output(0));
+  float *logprobs = floats(c.output(1)), *entropy = floats(c.output(2));
+
+  std::vector<float> lse(num_rows), row_entropy(num_rows);
+  c.backend.cpu().softmax_stats(logits, num_rows, vocab, rule.inverse_temperature, lse.data(),
+                                row_entropy.data());
+  c.backend.cpu().sample(logits, vocab, lse.data(), rule, rows, c.in[2].data_ptr<double>(), draws,
+                         tokens);
+  for (int64_t i = 0; i < draws; ++i) {
+    const int64_t row = rows[i];
+    const float* own = logits + row * vocab;
+    logprobs[i] = op.shares == 1 ? logprob(own[tokens[i]], rule.inverse_temperature, lse[row])
+                                 : logprob_by_shares(c, own, tokens[i]);
+    entropy[i] = row_entropy[row];
+  }
+}
+
+}  // namespace
+}  // namespace tuned
+
+void add_tuned_head_kernels(KernelTable& table) {
+  table["logprob_head"] = tuned::logprob_head;
+  table["logprob_head_grad"] = tuned::logprob_head_grad;
+  table["sample"] = tuned::sample;
+}
+
+}  // namespace treadle

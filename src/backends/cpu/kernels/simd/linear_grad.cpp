@@ -1,0 +1,280 @@
+// The two backward GEMMs. Both are c = a * b with the lanes along the rows of b, and differ in
+// whether a lies transposed. A block of b is packed and stays in cache while strips of a pass.
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "backends/cpu/kernels/parallel.h"
+#include "backends/cpu/kernels/scratch.h"
+#include "backends/cpu/kernels/simd/pack.h"
+#include "backends/cpu/kernels/simd/set.h"
+#include "backends/cpu/kernels/simd/strided_linear.h"
+#include "backends/cpu/kernels/simd/tile.h"
+
+TREADLE_SET_BEGIN
+namespace {
+
+constexpr int64_t kDepthBlock = 192;
+
+// c[rows, b.columns] = a[rows, b.rows] * b.
+struct Gemm {
+  const float* a = nullptr;
+  int64_t a_stride = 0;
+  bool a_is_transposed = false;
+  int64_t rows = 0;
+  Matrix b;
+  int64_t b_stride = 0;
+  Output c;
+  bool adds_to_c = false;
+
+  bool has_few_rows() const { return !a_is_transposed && rows <= 4; }
+};
+
+struct Span {
+  int64_t begin = 0;
+  int64_t length = 0;
+};
+
+// Fetches a rectangle of a matrix into cache a few lines at a time. Its rows are too short and too
+// far apart for the processor to foresee.
+class Lookahead {
+ public:
+  // `steps` calls to step() cover it.
+  Lookahead(const void* matrix, bool is_bf16, int64_t stride, Span rows, Span columns,
+            int64_t steps) {
+    const int64_t element_bytes = is_bf16 ? 2 : 4;
+    stride_ = stride * element_bytes;
+    row_ = address_of(matrix) + rows.begin * stride_ + columns.begin * element_bytes;
+    row_lines_ = ceil_div(columns.length * element_bytes, kLineBytes);
+    lines_left_ = rows.length * row_lines_;
+    lines_per_step_ = ceil_div(lines_left_, steps);
+  }
+
+  void step() {
+    const int64_t lines = std::min(lines_per_step_, lines_left_);
+    lines_left_ -= lines;
+    for (int64_t i = 0; i < lines; ++i) {
+      prefetch(row_ + line_ * kLineBytes);
+      if (++line_ == row_lines_) {
+        line_ = 0;
+        row_ += stride_;
+      }
+    }
+  }
+
+ private:
+  uintptr_t row_;
+  int64_t stride_, row_lines_, lines_left_, lines_per_step_, line_ = 0;
+};
+
+// Panels of [depth, kPanel], one after another.
+template <class Element>
+void pack_panels(const Element* b, int64_t stride, Span depth, Span columns, float* packed) {
+  for (int64_t k = 0; k < depth.length; ++k) {
+    const Element* const row = b + (depth.begin + k) * stride + columns.begin;
+    for (int64_t j = 0; j < columns.length; j += kPanel) {
+      float* const to = packed + j * depth.length + k * kPanel;
+      if (j + kPanel <= columns.length) {
+        TREADLE_UNROLL
+        for (int64_t i = 0; i < kPanel; i += kLanes) store(to + i, load(row + j + i));
+      } else {
+        copy_padded(row + j, columns.length - j, to);
+      }
+    }
+  }
+}
+
+// Tiles of [depth, kTileRows], one after another, from a strip of a transposed a.
+void pack_tiles(const Gemm& g, Span rows, Span depth, float* packed) {
+  const int64_t whole = rows.length / kTileRows * kTileRows;
+  for (int64_t k = 0; k < depth.length; ++k) {
+    const float* const from = g.a + (depth.begin + k) * g.a_stride + rows.begin;
+    float* const to = packed + k * kTileRows;
+    for (int64_t i = 0; i < whole; i += kTileRows) {
+      std::memcpy(to + i * depth.length, from + i, kTileRows * sizeof(float));
+    }
+    for (int64_t i = whole; i < rows.length; ++i) to[whole * depth.length + i - whole] = from[i];
+  }
+}
+
+// A tile whose last vector would reach past the end of c's rows.
+void multiply_edge(Product product, int64_t rows, int64_t columns) {
+  float sums[kTileRows * kPanel];
+  float* const c = std::exchange(product.c, sums);
+  const int64_t c_stride = std::exchange(product.c_stride, kPanel);
+  const bool adds = std::exchange(product.chain, Chain::overwrite) == Chain::add;
+  multiply_tile(product, rows, ceil_div(columns, kLanes));
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; ++j) {
+      float& to = c[i * c_stride + j];
+      to = adds ? to + sums[i * kPanel + j] : sums[i * kPanel + j];
+    }
+  }
+}
+
+void multiply_strip(const Gemm& g, Span rows, Span columns, Span depth, const float* panels,
+                    Lookahead next_a, Lookahead& next_b) {
+  Product product{.b_stride = kPanel,
+                  .c_stride = g.c.stride,
+                  .depth = depth.length,
+                  .chain = g.adds_to_c || depth.begin > 0 ? Chain::add : Chain::overwrite};
+  const float* a = g.a + rows.begin * g.a_stride + depth.begin;
+  int64_t a_stride = g.a_stride;
+  product.a_row_stride = a_stride;
+  if (g.a_is_transposed) {
+    thread_local Scratch scratch;
+    float* const tiles = scratch.reserve(kStrip * kDepthBlock);
+    pack_tiles(g, rows, depth, tiles);
+    a = tiles;
+    a_stride = depth.length;
+    product.a_row_stride = 1;
+    product.a_depth_stride = kTileRows;
+  }
+  for (int64_t i = 0; i < rows.length; i += kTileRows) {
+    const int64_t height = std::min(kTileRows, rows.length - i);
+    product.a = a + i * a_stride;
+    for (int64_t j = 0; j < columns.length; j += kPanel) {
+      const int64_t width = std::min(kPanel, columns.length - j);
+      product.b = panels + j * depth.length;
+      product.c = g.c.row(rows.begin + i) + columns.begin + j;
+      next_a.step();
+      next_b.step();
+      if (width % kLanes == 0) {
+        multiply_tile(product, height, width / kLanes);
+      } else {
+        multiply_edge(product, height, width);
+      }
+    }
+  }
+}
+
+Lookahead look_at_a(const Gemm& g, Span rows, Span depth, int64_t steps) {
+  if (g.a_is_transposed) return {g.a, false, g.a_stride, depth, rows, steps};
+  return {g.a, false, g.a_stride, rows, depth, steps};
+}
+
+// Extends sums[rows, stride] by kDepth rows of b, from row `first` on.
+template <int kDepth, class Element>
+void extend_sums(const Gemm& g, Span rows, Span columns, int64_t first, float* sums,
+                 int64_t stride) {
+  const int64_t b_stride = g.b_stride;
+  const Element* const b = static_cast<const Element*>(g.b.data) + first * b_stride + columns.begin;
+  for (int64_t i = 0; i < rows.length; ++i, sums += stride) {
+    Vec factors[kDepth];
+    TREADLE_UNROLL
+    for (int k = 0; k < kDepth; ++k)
+      factors[k] = broadcast(g.a[(rows.begin + i) * g.a_stride + first + k]);
+    for_each_vector(0, columns.length, [&](int64_t j, auto count) {
+      Vec sum = load(sums + j);
+      TREADLE_UNROLL
+      for (int k = 0; k < kDepth; ++k)
+        sum = fma(factors[k], load(b + k * b_stride + j, count), sum);
+      store(sums + j, sum);
+    });
+  }
+}
+
+// So few rows would use a packed block only once, so b is read where it lies, in order. The chains
+// are those of multiply_strip.
+template <class Element>
+void multiply_few_rows(const Gemm& g, Span rows, Span columns, Span depth) {
+  constexpr int kDepth = 4;
+  const int64_t stride = round_up(columns.length, kLanes), end = depth.begin + depth.length;
+  thread_local Scratch scratch;
+  float* const sums = scratch.reserve(rows.length * stride);
+  std::fill_n(sums, rows.length * stride, 0.0f);
+  int64_t k = depth.begin;
+  for (; k + kDepth <= end; k += kDepth)
+    extend_sums<kDepth, Element>(g, rows, columns, k, sums, stride);
+  for (; k < end; ++k) extend_sums<1, Element>(g, rows, columns, k, sums, stride);
+  const bool adds = g.adds_to_c || depth.begin > 0;
+  for (int64_t i = 0; i < rows.length; ++i) {
+    const float* const from = sums + i * stride;
+    float* const to = g.c.row(rows.begin + i) + columns.begin;
+    for_each_vector(0, columns.length, [=](int64_t j, auto count) {
+      store(to + j, adds ? load(to + j, count) + load(from + j) : load(from + j), count);
+    });
+  }
+}
+
+void multiply_block(const Gemm& g, Span rows, Span columns) {
+  thread_local Scratch scratch;
+  float* const panels =
+      g.has_few_rows() ? nullptr : scratch.reserve(kDepthBlock * round_up(columns.length, kPanel));
+  const int64_t tiles_across = ceil_div(columns.length, kPanel);
+  const int64_t steps = ceil_div(g.b.rows, kDepthBlock);
+  // Empty after the last.
+  const auto depth_at = [&](int64_t step) {
+    const int64_t begin = part_begin(g.b.rows, steps, step);
+    return Span{begin, part_begin(g.b.rows, steps, std::min(step + 1, steps)) - begin};
+  };
+  const auto strip_at = [&](int64_t i) {
+    return Span{rows.begin + i, std::min(kStrip, rows.length - i)};
+  };
+  for (int64_t step = 0; step < steps; ++step) {
+    const Span depth = depth_at(step), next_depth = depth_at(step + 1);
+    if (g.has_few_rows()) {
+      (g.b.is_bf16 ? multiply_few_rows<uint16_t> : multiply_few_rows<float>)(g, rows, columns,
+                                                                             depth);
+      continue;
+    }
+    if (g.b.is_bf16) {
+      pack_panels(static_cast<const uint16_t*>(g.b.data), g.b_stride, depth, columns, panels);
+    } else {
+      pack_panels(static_cast<const float*>(g.b.data), g.b_stride, depth, columns, panels);
+    }
+    Lookahead next_b(g.b.data, g.b.is_bf16, g.b_stride, next_depth, columns,
+                     ceil_div(rows.length, kTileRows) * tiles_across);
+    for (int64_t i = 0; i < rows.length; i += kStrip) {
+      const Span strip = strip_at(i);
+      const int64_t tiles = ceil_div(strip.length, kTileRows) * tiles_across;
+      const Lookahead next_a = i + kStrip < rows.length
+                                   ? look_at_a(g, strip_at(i + kStrip), depth, tiles)
+                                   : look_at_a(g, strip_at(0), next_depth, tiles);
+      multiply_strip(g, strip, columns, depth, panels, next_a, next_b);
+    }
+  }
+}
+
+void run(const Gemm& g) {
+  const int64_t panels = ceil_div(g.b.columns, kPanel);
+  const int64_t cost = g.rows * g.b.rows * ceil_div(g.b.columns, kLanes);
+  const int64_t blocks = g.has_few_rows() ? std::min(panels, threads_for(cost))
+                                          : ceil_div(panels, kBlockFloats / kDepthBlock / kPanel);
+  parallel_blocks(
+      blocks, ceil_div(g.rows, kTileRows), cost, [&](int64_t block, int64_t begin, int64_t end) {
+        const int64_t top = begin * kTileRows, bottom = std::min(end * kTileRows, g.rows);
+        const int64_t left = part_begin(panels, blocks, block) * kPanel;
+        const int64_t right = std::min(part_begin(panels, blocks, block + 1) * kPanel, g.b.columns);
+        multiply_block(g, {top, bottom - top}, {left, right - left});
+      });
+}
+
+}  // namespace
+
+void strided_linear_input_grad(Input dy, int64_t m, const Matrix& w, Output dx) {
+  for (int64_t i = 0; w.rows == 0 && i < m; ++i) std::fill_n(dx.row(i), w.columns, 0.0f);
+  run({.a = dy.data, .a_stride = dy.stride, .rows = m, .b = w, .b_stride = w.columns, .c = dx});
+}
+
+void strided_linear_weight_grad(Input dy, Input x, int64_t m, int64_t out, int64_t in, float* dw) {
+  run({.a = dy.data,
+       .a_stride = dy.stride,
+       .a_is_transposed = true,
+       .rows = out,
+       .b = {.data = x.data, .rows = m, .columns = in},
+       .b_stride = x.stride,
+       .c = {dw, in},
+       .adds_to_c = true});
+}
+
+void linear_input_grad(const float* dy, int64_t m, const Matrix& w, float* dx) {
+  strided_linear_input_grad({dy, w.rows}, m, w, {dx, w.columns});
+}
+
+void linear_weight_grad(const float* dy, const float* x, int64_t m, int64_t out, int64_t in,
+                        float* dw) {
+  strided_linear_weight_grad({dy, out}, {x, in}, m, out, in, dw);
+}
+
+TREADLE_SET_END

@@ -1,0 +1,115 @@
+// The head, sampling and the losses in plain ATen.
+
+#include "ops/head.h"
+
+#include "backends/backend.h"
+#include "backends/head_chunks.h"
+#include "ops/losses.h"
+
+namespace treadle {
+namespace {
+
+// Where each of a chunk's targets lies in its flattened logits.
+Tensor flat_targets(const HeadChunk& chunk, const Tensor& rows, const Tensor& ids, int64_t vocab) {
+  return (chunk.targets_of(rows).to(at::kLong) - chunk.first_row) * vocab +
+         chunk.targets_of(ids).clamp_min(0);
+}
+
+void logprob_head(const KernelCall& c) {
+  const auto& op = c.op<ops::LogProbHead>();
+  const Tensor &h = c.in[0], w = c.in[1].type_as(h);
+  const Tensor &logprobs = c.output(0), &lse = c.output(1), &kept = c.output(2);
+  for (const HeadChunk& chunk : head_chunks(h.size(0), op.chunk_rows, c.in[2])) {
+    const Tensor logits = chunk.rows_of(h).mm(w.t()), z = logits / op.temperature;
+    const Tensor places = flat_targets(chunk, c.in[2], c.in[3], w.size(0));
+    chunk.targets_of(logprobs).copy_(
+        at::where(chunk.targets_of(c.in[3]) < 0, 0, z.log_softmax(1).take(places)));
+    chunk.rows_of(lse).copy_(z.logsumexp(1));
+    if (c.out[2].wanted && chunk.is_in(kept)) chunk.rows_of(kept).copy_(logits);
+  }
+}
+
+void logprob_head_grad(const KernelCall& c) {
+  const auto& op = c.op<ops::LogProbHeadGrad>();
+  const Tensor &h = c.in[1], w = c.in[2].type_as(h), &kept = c.in[6];
+  const Tensor &dh = c.output(0), &dw = c.accumulator(1);
+  for (const HeadChunk& chunk : head_chunks(h.size(0), op.chunk_rows, c.in[3])) {
+    const Tensor logits = chunk.is_in(kept) ? chunk.rows_of(kept) : chunk.rows_of(h).mm(w.t());
+    const Tensor picked = logits.new_zeros(logits.sizes()), slopes = chunk.targets_of(c.in[0]);
+    picked.view(-1).index_add_(0, flat_targets(chunk, c.in[3], c.in[4], w.size(0)),
+                               slopes * chunk.targets_of(c.in[4]).ge(0));
+    const Tensor totals = logits.new_zeros({chunk.rows})
+                              .index_add_(0, chunk.targets_of(c.in[3]) - chunk.first_row, slopes);
+    const Tensor p = (logits / op.temperature - chunk.rows_of(c.in[5]).unsqueeze(1)).exp();
+    const Tensor dlogits = (picked - p * totals.unsqueeze(1)) / op.temperature;
+    chunk.rows_of(dh).copy_(dlogits.mm(w));
+    dw.addmm_(dlogits.t(), chunk.rows_of(h));
+  }
+}
+
+void sample(const KernelCall& c) {
+  const auto& op = c.op<ops::Sample>();
+  const Tensor logits = c.in[0].index_select(0, c.in[1]);  // [N, V]
+  const Tensor logprobs = (logits.to(at::kDouble) / op.temperature).log_softmax(1);
+  const Tensor order = std::get<1>(logits.sort(/*stable=*/true, 1, /*descending=*/true));
+  Tensor ranked = logprobs.exp().gather(1, order);
+  if (op.top_k > 0) ranked.slice(1, op.top_k).zero_();
+  if (op.top_p < 1) ranked = ranked * (ranked.cumsum(1) - ranked < op.top_p * ranked.sum(1, true));
+  const Tensor running = ranked.scatter(1, order, ranked).cumsum(1);
+  const Tensor mark = c.in[2].unsqueeze(1) * running.narrow(1, -1, 1);
+  const Tensor tokens = running.le(mark).sum(1, true).clamp_max(logits.size(1) - 1);
+  c.set(0, tokens);
+  c.set(1, logprobs.gather(1, tokens));
+  c.set(2, -(logprobs.exp() * logprobs).sum(1));
+}
+
+// Terms are added in fp64, so that a step's loss does not depend on its micro-batches.
+Tensor total(const Tensor& terms) { return terms.sum(at::kDouble); }
+
+void cross_entropy(const KernelCall& c) {
+  c.set(0, -total(c.in[0] * c.in[1]));
+  c.set(1, -c.in[1]);
+}
+
+void policy_loss(const KernelCall& c) {
+  const auto& op = c.op<ops::PolicyLoss>();
+  const Tensor logp = c.in[0].to(at::kDouble);
+  const Tensor &weights = c.in[1], &old = c.in[2], &advantages = c.in[4], &sequences = c.in[5];
+  const auto sequence_sum = [&](const Tensor& x) {
+    return x.new_zeros(x.sizes()).index_add(0, sequences, x).index_select(0, sequences);
+  };
+  const auto pooled = [&](const Tensor& x) {
+    return op.per_sequence ? sequence_sum(x) / sequence_sum(x.new_ones(x.sizes())) : x;
+  };
+
+  const Tensor ratio = pooled(logp - at::where(old.isnan(), logp.detach(), old)).exp();
+  const Tensor clipped = (advantages > 0).logical_and(ratio > 1 + op.high) |
+                         (advantages < 0).logical_and(ratio < 1 - op.low);
+  const Tensor flat = clipped | advantages.eq(0);  // There an infinite ratio must do no harm.
+  const Tensor gain = at::where(flat, ratio.clamp(1 - op.low, 1 + op.high), ratio) * advantages;
+  Tensor terms = -weights * gain;
+  Tensor slope = pooled(at::where(flat, 0, terms));
+  Tensor kl = logp.new_zeros(logp.sizes());
+  if (op.beta != 0) {
+    const Tensor d = c.in[3] - logp;
+    kl = d.expm1() - d;
+    terms = terms + op.beta * weights * kl;
+    slope = slope - op.beta * weights * d.expm1();
+  }
+  c.set(0, total(terms));
+  c.set(1, slope);
+  c.set(2, kl);
+  c.set(3, clipped);
+}
+
+}  // namespace
+
+void add_reference_head_kernels(KernelTable& table) {
+  table.insert({{"logprob_head", logprob_head},
+                {"logprob_head_grad", logprob_head_grad},
+                {"sample", sample},
+                {"cross_entropy", cross_entropy},
+                {"policy_loss", policy_loss}});
+}
+
+}  // namespace treadle

@@ -1,0 +1,224 @@
+#include "checkpoint/peft_folder.h"
+
+#include <ATen/ops/constant_pad_nd.h>
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <regex>
+#include <set>
+
+#include "checkpoint/checkpoint_layout.h"
+#include "models/lora.h"
+
+namespace treadle {
+namespace {
+
+constexpr const char* kConfigName = "adapter_config.json";
+constexpr const char* kTensorsName = "adapter_model.safetensors";
+
+// The value that most adapters have; the others go into a pattern.
+template <typename T>
+T commonest(const std::vector<Adapter>& adapters, T Adapter::*field) {
+  std::map<T, int> counts;
+  for (const Adapter& adapter : adapters) ++counts[adapter.*field];
+  return std::ranges::max_element(counts, {}, &std::pair<const T, int>::second)->first;
+}
+
+// peft adapts an nn.Linear by its module's name, and anything else by its parameter's.
+bool goes_by_parameter(const Module& module) {
+  return module.kind == ModuleKind::experts || module.kind == ModuleKind::router;
+}
+
+std::string target_name(const Module& module) {
+  return goes_by_parameter(module) ? module.weights[0] : module.name;
+}
+
+bool in_prediction_layer(const ModelDefinition& model, const Module& module) {
+  constexpr const char* kLayers = "num_hidden_layers";
+  return model.config.has(kLayers) && module.name.starts_with(fmt::format(
+                                          "model.layers.{}.", model.config.dimension(kLayers, 1)));
+}
+
+// peft reads a bare "gate_proj", or one that transformers' model lacks, as an older layout of the
+// experts, and shortens a long list of targets to such names. So names are whole in a short list,
+// have two parts in a long one if that reaches no more, and leave the prediction layer out.
+std::set<std::string> target_modules(const ModelDefinition& model) {
+  constexpr size_t kLongList = 20;
+  std::set<std::string> names;
+  for (const Adapter& adapter : model.adapters) {
+    if (!goes_by_parameter(adapter.module) && !in_prediction_layer(model, adapter.module))
+      names.insert(adapter.module.name);
+  }
+  if (names.size() < kLongList) return names;
+  const auto ending = [](const std::string& name) {
+    return name.substr(name.rfind('.', name.rfind('.') - 1) + 1);
+  };
+  std::set<std::string> spared, shortened;
+  for (const Module& module : model.modules) {
+    if (!names.contains(module.name) && !in_prediction_layer(model, module))
+      spared.insert(ending(module.name));
+  }
+  for (const std::string& name : names)
+    shortened.insert(spared.contains(ending(name)) ? name : ending(name));
+  return shortened;
+}
+
+// `adapters` are the model's, with the ranks and alphas that `tensors` have.
+void write_files(const Path& folder, const ModelDefinition& model,
+                 const std::vector<Adapter>& adapters, std::vector<PendingTensor> tensors,
+                 const std::string& base_model) {
+  using Json = nlohmann::json;
+  const int64_t rank = commonest(adapters, &Adapter::rank);
+  const double alpha = commonest(adapters, &Adapter::alpha);
+  const auto number = [](double x) {
+    return x == std::floor(x) ? Json(static_cast<int64_t>(x)) : Json(x);
+  };
+  Json config = {{"peft_type", "LORA"},
+                 {"task_type", "CAUSAL_LM"},
+                 {"base_model_name_or_path", base_model},
+                 {"r", rank},
+                 {"lora_alpha", number(alpha)},
+                 {"lora_dropout", 0.0},
+                 {"bias", "none"},
+                 {"target_modules", target_modules(model)}};
+  for (const Adapter& adapter : adapters) {
+    const std::string name = target_name(adapter.module);
+    if (goes_by_parameter(adapter.module) && !in_prediction_layer(model, adapter.module))
+      config["target_parameters"].push_back(name);
+    if (adapter.module.kind == ModuleKind::transposed) config["fan_in_fan_out"] = true;
+    if (adapter.rank != rank) config["rank_pattern"][name] = adapter.rank;
+    if (adapter.alpha != alpha) config["alpha_pattern"][name] = number(adapter.alpha);
+  }
+  write_safetensors(folder / kTensorsName, std::move(tensors), {});
+  write_file(folder / kConfigName,
+             config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+}  // namespace
+
+PeftFolder::PeftFolder(const Path& folder)
+    : folder_(folder),
+      config_(Config::parse(read_file(folder / kConfigName), (folder / kConfigName).string())),
+      files_(open_safetensors(folder / kTensorsName)) {
+  config_.allow_only("peft_type", {R"("LORA")"});
+  config_.allow_only("bias", {R"("none")"});
+  // The other ways to start, such as PiSSA, also change the base weights.
+  config_.allow_only("init_lora_weights", {"true", "false", R"("gaussian")", R"("eva")",
+                                           R"("orthogonal")", R"("nora")"});
+  for (const char* key : {"use_dora", "use_qalora", "lora_bias"})
+    config_.allow_only(key, {"false"});
+  for (const char* key : {"modules_to_save", "layer_replication", "trainable_token_indices",
+                          "alora_invocation_tokens", "arrow_config", "kasa_config", "use_bdlora"}) {
+    config_.allow_only(key, {"[]"});
+  }
+  if (config_.section("alpha_pattern").keys().empty()) return;
+  const auto ordered = nlohmann::ordered_json::parse(read_file(folder / kConfigName));
+  for (const auto& item : ordered.at("alpha_pattern").items())
+    alpha_patterns_.push_back(item.key());
+}
+
+bool PeftFolder::reaches_layer(int64_t layer) const {
+  const std::string part = fmt::format(".layers.{}.", layer);
+  return std::ranges::any_of(files_.tensors, [&](const auto& entry) {
+    return entry.first.find(part) != std::string::npos;
+  });
+}
+
+double PeftFolder::alpha_of(const std::string& module) const {
+  constexpr size_t kMaxPattern = 1000;
+  const Config patterns = config_.section("alpha_pattern");
+  for (const std::string& pattern : alpha_patterns_) {
+    if (pattern.size() > kMaxPattern) config_.refuse("alpha_pattern", "a pattern is too long");
+    try {
+      if (std::regex_match(module, std::regex("(.*\\.)?(" + pattern + ")"))) {
+        return patterns.positive(pattern);
+      }
+    } catch (const std::regex_error&) {
+      patterns.refuse(pattern, "the key is not a regular expression");
+    }
+  }
+  return config_.positive("lora_alpha", 8);
+}
+
+std::vector<Adapter> PeftFolder::adapters(const ModelDefinition& model) const {
+  std::vector<Adapter> found;
+  std::set<std::string> placed;
+  for (const Module& module : model.modules) {
+    const Shape& shape = model.parameter(module.weights[0]).shape;
+    const int64_t experts = shape.size() == 3 ? shape[0] : 1;
+    const int64_t out = std::ssize(module.weights) * shape[shape.size() - 2];
+    for (bool inner : {true, false}) {
+      const std::string prefix = peft_prefix(module, inner);
+      const auto a = files_.tensors.find(prefix + "lora_A.weight");
+      const auto b = files_.tensors.find(prefix + "lora_B.weight");
+      if (a == files_.tensors.end() || b == files_.tensors.end()) continue;
+      // The two matrices of a layer's experts can have one name, so the shapes decide.
+      const int64_t rank = element_count(a->second.shape) / shape.back() / experts;
+      if (rank == 0 || a->second.shape != Shape{experts * rank, shape.back()} ||
+          b->second.shape != Shape{out, experts * rank}) {
+        continue;
+      }
+      const double root = config_.flag("use_rslora", false) ? std::sqrt(rank) : 1;
+      found.push_back({module, rank, alpha_of(target_name(module)) * root});
+      placed.insert({a->first, b->first});
+      break;
+    }
+  }
+  for (const auto& [name, tensor] : files_.tensors) {
+    if (placed.contains(name)) continue;
+    throw InputError(
+        "{} holds {} of shape {}, which is not half of a LoRA pair on a linear layer or "
+        "on the experts of this model",
+        folder_.string(), name, to_string(tensor.shape));
+  }
+  if (found.empty()) throw InputError("{} holds no adapter", folder_.string());
+  return found;
+}
+
+void PeftFolder::load(const ModelDefinition& model, std::span<const Slices> targets) const {
+  for (const StoredTensor& stored : model.adapter_tensors) {
+    distribute(stored, files_.find(stored.name, stored.shape, folder_), targets);
+  }
+}
+
+PieceReader PeftFolder::reader(const ModelDefinition& model) const {
+  return read_from_files(model.adapter_tensors, files_);
+}
+
+void PeftFolder::write_exact(const Path& folder, const ModelDefinition& model,
+                             const PieceReader& read) {
+  std::vector<PendingTensor> tensors;
+  tensors.reserve(model.adapter_tensors.size());
+  for (const StoredTensor& stored : model.adapter_tensors) {
+    tensors.push_back(
+        {stored.name, at::kFloat, stored.shape, [&] { return assemble(stored, read); }});
+  }
+  write_files(folder, model, model.adapters, std::move(tensors), "");
+}
+
+void PeftFolder::write(const Path& folder, const ModelDefinition& model, const PieceReader& read,
+                       const std::string& base_model) {
+  const Adapter& widest = *std::ranges::max_element(model.adapters, {}, &Adapter::rank);
+  std::vector<Adapter> alike;
+  std::vector<PendingTensor> tensors;
+  for (size_t i = 0; i < model.adapters.size(); ++i) {
+    // a is [experts, rank, in] and b is [out, rank, experts].
+    const Adapter& adapter = model.adapters[i];
+    const StoredTensor &a = model.adapter_tensors[2 * i], &b = model.adapter_tensors[2 * i + 1];
+    const auto padded = [&](const StoredTensor& stored, int64_t outer) {
+      return at::constant_pad_nd(assemble(stored, read).view({outer, adapter.rank, -1}),
+                                 {0, 0, 0, widest.rank - adapter.rank});
+    };
+    const int64_t experts = a.shape[0] / adapter.rank, rows = experts * widest.rank;
+    const double scale = adapter.scale() / widest.scale();
+    tensors.push_back(
+        {a.name, at::kFloat, {rows, a.shape[1]}, [=, &a] { return padded(a, experts); }});
+    tensors.push_back({b.name, at::kFloat, {b.shape[0], rows}, [=, &b] {
+                         return padded(b, b.shape[0]).to(at::kFloat) * scale;
+                       }});
+    alike.push_back({adapter.module, widest.rank, widest.alpha});
+  }
+  write_files(folder, model, alike, std::move(tensors), base_model);
+}
+
+}  // namespace treadle

@@ -1,0 +1,118 @@
+#include "compiler/compile.h"
+
+#include "base/error.h"
+#include "ops/collectives.h"
+#include "ops/elementwise.h"
+#include "ops/sources.h"
+#include "passes/differentiate.h"
+#include "passes/remove_dead_nodes.h"
+#include "passes/shard.h"
+#include "passes/simplify_collectives.h"
+
+namespace treadle {
+namespace {
+
+Graph shard_live_nodes(Graph graph, const Partition& partition, int rank, bool splits_context) {
+  remove_dead_nodes(graph);
+  return shard(graph, partition.mesh(), rank, splits_context);
+}
+
+void simplify(Graph& graph, const Partition& partition) {
+  if (partition.simplifies()) simplify_collectives(graph);
+  remove_dead_nodes(graph);
+}
+
+Program stage_forward_graph(Graph& graph, const Partition& partition, int rank) {
+  remove_vary_marks(graph);
+  simplify(graph, partition);
+  return {split_stages(graph, partition.layout(), partition.stages_of(rank), false)};
+}
+
+std::vector<std::pair<std::string, const Graph*>> graphs_of(const Program& program) {
+  std::vector<std::pair<std::string, const Graph*>> graphs;
+  graphs.reserve(program.stages.size());
+  for (const Stage& stage : program.stages) {
+    graphs.emplace_back(fmt::format("stage {}", stage.index), &stage.graph);
+  }
+  if (const std::optional<Update>& update = program.update) {
+    graphs.insert(graphs.end(), {{"gradients over replicas", &update->scatter_gradients},
+                                 {"gradients over tp", &update->sum_over_tp},
+                                 {"gradients over stages", &update->sum_over_stages},
+                                 {"updated weights", &update->gather_weights}});
+  }
+  return graphs;
+}
+
+}  // namespace
+
+UncutTraining derive_training(Objective objective, const Partition& partition, int rank,
+                              Recompute mode, const KeptNodes* kept) {
+  Graph graph = shard_live_nodes(std::move(objective.graph), partition, rank, true);
+  const Value loss = graph.results().at("loss");
+  std::vector<Seed> seeds = {{loss, graph.add(ops::Fill(graph.type(loss), 1))}};
+  for (const std::string& name : objective.scaled_losses) {
+    const Value sum = graph.results().at(name);
+    seeds.push_back({sum, graph.add(ops::Input(name + ".scale", graph.type(sum)))});
+  }
+  differentiate(graph, seeds);
+  remove_vary_marks(graph);
+  remove_dead_nodes(graph);
+  std::vector<DeferredSums> sums = hoist_reductions(graph);
+  simplify(graph, partition);
+  if (kept) read_kept(graph, *kept);
+  recompute(graph, mode);
+  if (kept) remove_dead_nodes(graph);
+  return {std::move(graph), std::move(sums)};
+}
+
+Program cut_training(const UncutTraining& training, const ModelDefinition& model,
+                     const Partition& partition, int rank) {
+  return {split_stages(training.graph, partition.layout(), partition.stages_of(rank),
+                       partition.pipeline().splits_backward()),
+          plan_update(model, partition, rank, training.sums)};
+}
+
+Program compile_training(Objective objective, const ModelDefinition& model,
+                         const Partition& partition, int rank, Recompute mode,
+                         const KeptNodes* kept) {
+  return cut_training(derive_training(std::move(objective), partition, rank, mode, kept), model,
+                      partition, rank);
+}
+
+Program compile_scoring(Graph graph, const Partition& partition, int rank) {
+  graph = shard_live_nodes(std::move(graph), partition, rank, true);
+  return stage_forward_graph(graph, partition, rank);
+}
+
+Program compile_decoding(Graph graph, const Partition& partition, int rank, const KeptNodes* kept) {
+  graph = shard_live_nodes(std::move(graph), partition, rank, false);
+  use_kv_cache(graph);
+  if (kept) write_kept(graph, *kept);
+  Program program = stage_forward_graph(graph, partition, rank);
+  for (const Stage& stage : program.stages) {
+    std::ranges::copy(caches_of(stage.graph), std::back_inserter(program.caches));
+  }
+  return program;
+}
+
+std::string Program::str() const {
+  std::string text;
+  for (const auto& [title, graph] : graphs_of(*this)) {
+    if (!graph->nodes().empty()) text += fmt::format("// {}\n{}\n", title, graph->str());
+  }
+  return text;
+}
+
+std::map<std::string, int> Program::collectives() const {
+  std::map<std::string, int> counts;
+  for (const auto& [title, graph] : graphs_of(*this)) {
+    for (const Node& node : graph->nodes()) {
+      if (const auto* op = node.as<ops::Collective>()) {
+        ++counts[fmt::format("{} {}", op->name(), op->groups->label)];
+      }
+    }
+  }
+  return counts;
+}
+
+}  // namespace treadle
