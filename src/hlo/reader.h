@@ -6,8 +6,8 @@
 
 namespace treadle::hlo {
 
-// Reads the subset of HLO text that docs/internals/collectives.md describes. Anything malformed, unsupported
-// or beyond limits.h is an InputError that starts with "line N: ".
+// Reads the subset of HLO text that docs/internals/collectives.md describes. Anything malformed,
+// unsupported or beyond limits.h is an InputError that starts with "line N: ".
 Module read(std::string_view text);
 
 }  // namespace treadle::hlo

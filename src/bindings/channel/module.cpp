@@ -231,7 +231,8 @@ PYBIND11_MODULE(_channel, module) {
       "treadle.channel.ChannelError", "A channel closed or lost a peer; `reason` says why.",
       PyExc_ConnectionError, nullptr);
   module.attr("ChannelError") = channel_error_type;
-  input_error_type = py::object(py::module_::import("treadle.errors").attr("InputError")).release();
+  input_error_type =
+      py::object(py::module_::import("treadle.base.errors").attr("InputError")).release();
   py::register_local_exception_translator(translate);
 
   bind_schema(module);

@@ -20,7 +20,7 @@ std::string simplify(std::string_view text, std::optional<bool> spmd) {
     simplify_collectives(module, spmd);
     return print(module);
   } catch (const InputError& error) {
-    py::set_error(py::module_::import("treadle.errors").attr("InputError"), error.what());
+    py::set_error(py::module_::import("treadle.base.errors").attr("InputError"), error.what());
     throw py::error_already_set();
   }
 }

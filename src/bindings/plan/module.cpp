@@ -202,7 +202,7 @@ PYBIND11_MODULE(_plan, m) {
     try {
       if (thrown) std::rethrow_exception(thrown);
     } catch (const InputError& error) {
-      py::set_error(py::module_::import("treadle.errors").attr("InputError"),
+      py::set_error(py::module_::import("treadle.base.errors").attr("InputError"),
                     py::bytes(error.what()).attr("decode")("utf-8", "replace"));
     }
   });

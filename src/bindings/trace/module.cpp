@@ -26,7 +26,7 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const InputError& error) {
-    py::set_error(py::module_::import("treadle.errors").attr("InputError"), error.what());
+    py::set_error(py::module_::import("treadle.base.errors").attr("InputError"), error.what());
   }
 }
 
