@@ -9,9 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # $(call configure,FOLDER,OPTIONS)
 configure = $(BIN)/cmake -S . -B build/$(1) -G Ninja -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING $(2)
+CTEST = $(BIN)/ctest -j $(JOBS) --output-on-failure
 CPP_FILES = $(shell find src tests benchmarks examples -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build quickstart test sanitize lint format bench check-install oldest-torch clean
+.PHONY: build quickstart quick test sanitize quick-lint lint format bench check-install oldest-torch clean
 
 build: .venv/build.stamp
 	$(call configure,dev)
@@ -20,12 +21,15 @@ build: .venv/build.stamp
 quickstart: build
 	$(BIN)/python -m treadle.quickstart
 
+quick: quick-lint build .venv/test.stamp
+	$(BIN)/python -m pytest -n $(JOBS) -m quick
+
 test: .venv/test.stamp
 	@scripts/need gtest openssl browser namespaces
 	$(call configure,dev,-DTREADLE_TESTS=ON)
 	$(BIN)/cmake --build build/dev -j $(JOBS)
-	$(BIN)/ctest --test-dir build/dev --output-on-failure
-	$(BIN)/python -m pytest
+	$(CTEST) --test-dir build/dev
+	$(BIN)/python -m pytest -n $(JOBS)
 
 # The torch-free tests under AddressSanitizer and UBSan, and the channels' under ThreadSanitizer.
 ASAN = address,undefined
@@ -34,16 +38,20 @@ sanitize: .venv/build.stamp
 	@scripts/need gtest openssl
 	$(call configure,asan,$(NO_TORCH) -DTREADLE_SANITIZE=$(ASAN))
 	$(BIN)/cmake --build build/asan -j $(JOBS)
-	$(BIN)/ctest --test-dir build/asan --output-on-failure
+	$(CTEST) --test-dir build/asan
 	$(call configure,tsan,$(NO_TORCH) -DTREADLE_SANITIZE=thread)
 	$(BIN)/cmake --build build/tsan -j $(JOBS) --target channel_test
 	setarch -R build/tsan/tests/cpp/channel/channel_test --gtest_brief=1
 
-lint: .venv/lint.stamp
-	@scripts/need gtest benchmark openssl zeromq
+quick-lint: .venv/lint.stamp
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/layers.py
+
+lint: quick-lint
+	@scripts/need gtest benchmark openssl zeromq
 	$(call configure,tidy,-DTREADLE_TESTS=ON -DTREADLE_BENCHMARKS=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON)
 	$(BIN)/mypy
 	$(BIN)/python scripts/tidy.py build/tidy $(JOBS)
