@@ -88,7 +88,10 @@ void bind_trainer(py::module_& m) {
            "temperature"_a = loss.temperature, "beta"_a = loss.beta, "epsilon"_a = loss.epsilon,
            "epsilon_high"_a = py::none(), "importance_sampling_level"_a = "token",
            "max_completion_length"_a = loss.max_completion_length,
-           "mask_truncated_completions"_a = loss.mask_truncated_completions);
+           "mask_truncated_completions"_a = loss.mask_truncated_completions)
+      .def("__setattr__", [](const GrpoLoss&, const py::object&, const py::object&) {
+        throw py::attribute_error("a GrpoLoss cannot be changed; make another");
+      });
 
   const OptimizerOptions adam;
   py::class_<SharedTrainer>(m, "Trainer")

@@ -81,7 +81,7 @@ def test_none_is_left_out_of_the_baseline_and_counted(cli):
         ("return [1] * 7", "returned 7 values; expected a list of 8"),
         ("return 1.0", "returned 1.0; expected a list"),
         ("raise SystemExit(0)", "raised SystemExit"),
-        ("__import__('os').abort()", "ended its process by Aborted"),
+        ("__import__('os').abort()", "ended its process, which was killed by SIGABRT"),
         ("return [1 / (i - 5) for i in range(len(completions))]", "line 3) on sample 6 of 8"),
         ("kwargs['log_extra']('x', [1]); return [1] * 8", "log_extra got 1 values of x"),
     ],

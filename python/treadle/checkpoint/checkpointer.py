@@ -47,6 +47,7 @@ class Checkpointer:
         self.state = storage.State(**counts, **source.pins.model_dump(), identity=identity)
         self.state.export_dtype = recipe.model.export_dtype
         self.retention = CheckpointRetention(self._run, checkpoint, self.state.step)
+        self._is_saving = False
 
     @property
     def is_behind(self) -> bool:
@@ -54,7 +55,9 @@ class Checkpointer:
         return self.state.step > self.retention.step
 
     def save(self, trainer: Trainer, *, prune: bool) -> None:
+        self._is_saving = True
         saved = storage.save_checkpoint(self._run, self.state, trainer, self._source)
+        self._is_saving = False
         limit = self._recipe.train.save_total_limit if prune else None
         self.retention.add(saved, self.state.step, limit)
 
@@ -67,12 +70,16 @@ class Checkpointer:
 
     @contextmanager
     def recording_settings(self) -> Iterator[None]:
-        """Takes the record back if the block fails before any weights of theirs are stored."""
+        """Takes the record back if they fail before any weights of theirs are stored.
+
+        A failure to write is the disk's, and the run is to go on with them once it has room.
+        """
         first = self.state.step
         take_back = self._history.record(self._recipe, first, self.changes, self._reward_code)
         try:
             yield
-        except InputError:
-            if self.retention.step == first:
+        except InputError as error:
+            is_disk = self._is_saving or isinstance(error.__cause__, OSError)
+            if self.retention.step == first and not is_disk:
                 take_back()
             raise
