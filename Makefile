@@ -9,7 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # $(call configure,FOLDER,OPTIONS)
 configure = $(BIN)/cmake -S . -B build/$(1) -G Ninja -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING $(2)
-CTEST = $(BIN)/ctest -j $(JOBS) --output-on-failure
+# Waiting threads must not spin beside another test.
+CTEST = OMP_WAIT_POLICY=passive $(BIN)/ctest -j $(JOBS) --output-on-failure
 CPP_FILES = $(shell find src tests benchmarks examples -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build quickstart quick test sanitize quick-lint lint format bench check-install oldest-torch clean

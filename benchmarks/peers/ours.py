@@ -13,12 +13,12 @@ from turns import Turns
 def decoding_needs(source: treadle.Source, prompts: list[int], n: int, tokens: int) -> list:
     """A phase for each pass that draws a token for all `n` completions of prompts so long."""
     config, batch = source.config, n * len(prompts)
-    head_dim = config["hidden_size"] // config["num_attention_heads"]
-    key_floats = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim
+    _, _, keys, states = w.layer_sizes(config)
+    fixed = source.info.num_parameters + batch * states
     return [
         (
-            w.llama_flops(config, batch, n * sum(prompts) + batch * drawn, batch),
-            4 * (source.info.num_parameters + key_floats * (sum(prompts) + batch * drawn)),
+            w.forward_flops(config, batch, n * sum(prompts) + batch * drawn, batch),
+            4 * (fixed + 2 * keys * (sum(prompts) + batch * drawn)),
         )
         for drawn in range(1, tokens + 1)
     ]
@@ -38,7 +38,7 @@ def grpo(turns: Turns, source: treadle.Source, _: int, long: bool = False) -> No
         batch = w.grpo_prompts(step, long)
         lengths = list(map(len, batch))
         pairs = sum(map(w.causal_pairs, lengths))
-        turns.needs = [(w.llama_flops(source.config, sum(lengths), pairs, len(batch)), 0)]
+        turns.needs = [(w.forward_flops(source.config, sum(lengths), pairs, len(batch)), 0)]
         turns.needs += decoding_needs(source, lengths, w.GRPO_GENERATIONS, w.GRPO_TOKENS - 1)
         turns.needs += [(2 * sum(flops for flops, _ in turns.needs), 0), update_needs(source)]
         turns.begin()
@@ -101,4 +101,4 @@ def glm(turns: Turns, source: treadle.Source, tokens: int) -> None:
 
 if __name__ == "__main__":
     workload, folder, size = sys.argv[1:]
-    globals()[workload.replace("-", "_")](Turns(), treadle.Source(Path(folder)), int(size))
+    globals()[w.function_of(workload)](Turns(), treadle.Source(Path(folder)), int(size))

@@ -39,4 +39,4 @@ def flops(rows: list[Row], config: dict[str, Any]) -> float:
     """Of the matrix products in a Llama's forward and backward passes, without any padding."""
     pairs = sum(w.causal_pairs(len(ids)) for ids, _ in rows)
     targets = sum(len(ids) - prompt for ids, prompt in rows)
-    return 3 * w.llama_flops(config, tokens(rows), pairs, targets)
+    return 3 * w.forward_flops(config, tokens(rows), pairs, targets)

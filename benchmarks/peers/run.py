@@ -22,6 +22,8 @@ WORKLOADS = {
     "grpo": (TRL, w.SMOLLM2_135M, []),
     "grpo-long": (TRL, w.SMOLLM2_135M, []),
     "sft": (TRL, w.SMOLLM2_135M, []),
+    "grpo/qwen3.5": (TRL, w.QWEN3_5, []),
+    "sft/qwen3.5": (TRL, w.QWEN3_5, []),
     "decode": (TRANSFORMERS | {"llama.cpp": "theirs_llama_cpp.py"}, w.SMOLLM2_135M, [1, 16, 32]),
     "glm": (TRANSFORMERS, w.SMALL_GLM, [1024, 2048, 4096]),
 }

@@ -13,6 +13,7 @@ import workloads as w
 from turns import peak_bytes
 
 LLAMA = w.SMOLLM2_135M | {"num_hidden_layers": 3, "vocab_size": 4096}
+WINDOWED = LLAMA | {"model_type": "mistral", "num_hidden_layers": 1, "sliding_window": 512}
 Step = Callable[[], object]
 
 
@@ -43,7 +44,7 @@ def group(n: int) -> tuple[Step, float]:
         trainer.optim_step(0)
 
     pairs = w.causal_pairs(128) + n * (w.causal_pairs(191) - w.causal_pairs(128))
-    return step, w.llama_flops(LLAMA, 128 + 63 * n, pairs, 1 + 63 * n)
+    return step, w.forward_flops(LLAMA, 128 + 63 * n, pairs, 1 + 63 * n)
 
 
 def planning(ranks: int) -> tuple[Step, float]:
@@ -61,6 +62,7 @@ def planning(ranks: int) -> tuple[Step, float]:
 CASES: dict[str, tuple[int, Callable[[int], tuple[Step, float]]]] = {
     "rows of 128 tokens": (8, lambda rows: training(LLAMA, rows, 128)),
     "tokens in a row, Llama": (512, lambda length: training(LLAMA, 1, length)),
+    "tokens in a row, a window of 512": (4096, lambda length: training(WINDOWED, 1, length)),
     "tokens in a row, GLM": (4096, lambda length: training(w.SMALL_GLM, 1, length)),
     "completions in a group": (8, group),
     "experts, top 2": (16, lambda n: training(w.SMALL_GLM | {"n_routed_experts": n}, 1, 2048)),

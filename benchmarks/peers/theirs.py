@@ -12,7 +12,7 @@ import transformers
 import workloads as w
 from turns import Turns
 
-LONG_MICRO_BATCH = 2
+LONG_MICRO_BATCH, WIDE_MICRO_BATCH = 2, 4
 
 
 def load(folder: str) -> Any:
@@ -54,7 +54,7 @@ def train_in_turns(turns: Turns, trainer: Any, take_work: Callable[[], int]) -> 
 
 
 def grpo(turns: Turns, folder: str, steps: int, long: bool = False) -> None:
-    """With the long prompt it samples in one batch, and trains in micro-batches to fit."""
+    """With the long prompt or the wide model it samples in one batch, and trains in parts to fit."""
     import datasets
     import trl
 
@@ -64,9 +64,12 @@ def grpo(turns: Turns, folder: str, steps: int, long: bool = False) -> None:
         tokens.append(sum(map(len, completion_ids)))
         return w.varying_reward(completion_ids)
 
+    model, batch = load(folder), w.GRPO_GENERATIONS * len(w.grpo_prompts(0, long))
+    is_wide = model.config.model_type == w.QWEN3_5["model_type"]
+    at_once = LONG_MICRO_BATCH if long else WIDE_MICRO_BATCH if is_wide else batch
     settings = trl_settings(
-        per_device_train_batch_size=LONG_MICRO_BATCH if long else 2 * w.GRPO_GENERATIONS,
-        gradient_accumulation_steps=w.GRPO_GENERATIONS // LONG_MICRO_BATCH if long else 1,
+        per_device_train_batch_size=at_once,
+        gradient_accumulation_steps=batch // at_once,
         num_generations=w.GRPO_GENERATIONS,
         max_completion_length=w.GRPO_TOKENS,
         beta=0.0,
@@ -74,7 +77,7 @@ def grpo(turns: Turns, folder: str, steps: int, long: bool = False) -> None:
     )
     prompts = [w.as_text(ids) for step in range(steps) for ids in w.grpo_prompts(step, long)]
     trainer = trl.GRPOTrainer(
-        model=load(folder),
+        model=model,
         reward_funcs=reward,
         args=trl.GRPOConfig(**settings),
         train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
@@ -157,4 +160,4 @@ def glm(turns: Turns, folder: str, tokens: int) -> None:
 
 if __name__ == "__main__":
     workload, folder, size = sys.argv[1:]
-    globals()[workload.replace("-", "_")](Turns(), folder, int(size))
+    globals()[w.function_of(workload)](Turns(), folder, int(size))

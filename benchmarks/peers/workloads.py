@@ -19,6 +19,19 @@ SMOLLM2_135M: dict[str, Any] = {
     "tie_word_embeddings": True,
     "eos_token_id": 2,
 }
+# The 0.8B model with a third of its layers, so that both contenders fit in 24 GiB.
+QWEN3_5: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+    "eos_token_id": 2,
+}
 SMALL_GLM: dict[str, Any] = {
     "model_type": "glm_moe_dsa",
     "vocab_size": 4096,
@@ -47,6 +60,11 @@ LEARNING_RATE = 1e-6
 GRPO_GENERATIONS, GRPO_TOKENS, GRPO_LONG_PROMPT = 8, 64, 1024
 SFT_ROWS = 8
 DECODE_PROMPT, DECODE_TOKENS = 128, 32
+
+
+def function_of(workload: str) -> str:
+    """The function by which a contender runs it. What follows a slash names only the model."""
+    return workload.partition("/")[0].replace("-", "_")
 
 
 def write_model(config: dict[str, Any], folder: Path) -> None:
@@ -98,13 +116,26 @@ def decode_prompts(batch: int) -> list[list[int]]:
     return [random_ids(DECODE_PROMPT, i) for i in range(batch)]
 
 
-def llama_flops(config: dict[str, Any], tokens: float, pairs: float, targets: float) -> float:
+def layer_sizes(config: dict[str, Any]) -> tuple[float, float, float, float]:
+    """Over all layers: the multiply-adds for a token, the widths of queries and of keys that attend,
+    and the numbers in a sequence's recurrent states."""
+    width, layers = config["hidden_size"], config["num_hidden_layers"]
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    mlps = layers * 3 * width * config["intermediate_size"]
+    if config["model_type"] == "llama":
+        queries, keys = layers * width, layers * width * kv_heads // heads
+        return mlps + 2 * width * (queries + keys), queries, keys, 0
+    queries, keys = (layers // 4 * 256 * count for count in (heads, kv_heads))
+    values = (layers - layers // 4) * 128 * config["linear_num_value_heads"]
+    products = mlps + width * (3 * queries + 2 * keys + 5 * values)
+    return products + 3 * 128 * values, queries, keys, 128 * values
+
+
+def forward_flops(config: dict[str, Any], tokens: float, pairs: float, targets: float) -> float:
     """Of one forward pass's products. A pair is a query and a key that it sees."""
-    width = config["hidden_size"]
-    keys = width * config["num_key_value_heads"] // config["num_attention_heads"]
-    layer = width * (2 * width + 2 * keys + 3 * config["intermediate_size"])
-    body = config["num_hidden_layers"] * (tokens * layer + 2 * pairs * width)
-    return 2 * (body + targets * width * config["vocab_size"])
+    products, queries, _, _ = layer_sizes(config)
+    head = config["hidden_size"] * config["vocab_size"]
+    return 2 * (tokens * products + 2 * pairs * queries + targets * head)
 
 
 def causal_pairs(length: int) -> float:

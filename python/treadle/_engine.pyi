@@ -55,6 +55,7 @@ class Tuning:
         indexer_loss: Literal["sparse", "dense"] = "sparse",
         balance_loss_weight: float = 0.0,
         router_bias_rate: float = 0.0,
+        train_per_layer_embeddings: bool = False,
     ) -> None: ...
 
 def describe(config: str, tuning: Tuning | None = None) -> ModelInfo:

@@ -1,5 +1,6 @@
 #include "backends/backend.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 
@@ -7,8 +8,9 @@
 
 namespace treadle {
 
-const KeyTable& KernelCall::key_table() const {
-  return cache.get<KeyTable>([&] { return KeyTable::of(layout, device()); });
+const KeyTable& KernelCall::key_table(int64_t window) const {
+  return cache.get<KeyTable>(
+      [&] { return KeyTable::of(trim_to_window(layout, window), device()); });
 }
 
 void KernelCall::fall_back() const { backend.fallback(base_op.name())(*this); }
@@ -40,11 +42,13 @@ Backend::Backend(const cpu::Kernels* cpu) : cpu_(cpu), name_(cpu ? cpu->name : "
   add_reference_expert_kernels(kernels_);
   add_reference_latent_kernels(kernels_);
   add_reference_share_kernels(kernels_);
+  add_reference_recurrent_kernels(kernels_);
   add_reference_fused_kernels(kernels_);
   if (!cpu_) return;
   add_tuned_expert_kernels(kernels_);
   add_tuned_latent_kernels(kernels_);
   add_tuned_layer_kernels(kernels_);
+  add_tuned_recurrent_kernels(kernels_);
   add_tuned_head_kernels(kernels_);
 }
 
@@ -66,7 +70,7 @@ Backend Backend::for_device(Device device, std::string_view name, const Rejected
   widen_reference_kernels(backend.kernels_);
   if (name != "reference") {
     lay_on("aten", {add_aten_attention_kernels, add_aten_expert_kernels, add_aten_head_kernels,
-                    add_aten_latent_kernels, add_aten_layer_kernels});
+                    add_aten_latent_kernels, add_aten_layer_kernels, add_aten_recurrent_kernels});
   }
   backend.fallbacks_ = backend.kernels_;
   if (name == "cuda") {
@@ -109,6 +113,13 @@ Kernel Backend::find(std::string_view op) const {
   const auto found = kernels_.find(op);
   if (found == kernels_.end()) throw GraphError("no kernel is registered for {}", op);
   return found->second;
+}
+
+bool Backend::is_invariant(const Graph& graph) const {
+  return std::ranges::all_of(graph.nodes(), [&](const Node& node) {
+    const auto found = kernels_.find(node.op->name());
+    return found == kernels_.end() || found->second.is_invariant;
+  });
 }
 
 Kernel Backend::fallback(std::string_view op) const {

@@ -40,8 +40,8 @@ struct KernelCall {
   }
 
   Device device() const { return arena.device(); }
-  // The layout, on the device.
-  const KeyTable& key_table() const;
+  // The layout, on the device. With a window it is only for steps of decoding.
+  const KeyTable& key_table(int64_t window = 0) const;
   // Hands the call to the backend's fallback.
   void fall_back() const;
 
@@ -52,7 +52,20 @@ struct KernelCall {
   void set(size_t index, const Tensor& tensor) const;
 };
 
-using Kernel = void (*)(const KernelCall&);
+struct Kernel {
+  void (*run)(const KernelCall&) = nullptr;
+  bool is_invariant = false;  // Whether a row gets the same bits in any batch.
+
+  Kernel() = default;
+  Kernel(void (*run)(const KernelCall&))
+      : run(run) {}  // Implicit, so that a table lists functions.
+  void operator()(const KernelCall& call) const { run(call); }
+  bool operator==(const Kernel&) const = default;
+};
+inline Kernel invariant(Kernel kernel) {
+  kernel.is_invariant = true;
+  return kernel;
+}
 using KernelTable = std::unordered_map<std::string_view, Kernel>;
 
 class Backend {
@@ -75,8 +88,8 @@ class Backend {
   Device device() const { return device_; }
   bool is_for_devices() const { return !fallbacks_.empty(); }
   bool has_cuda_kernels() const { return name_ == "cuda"; }
-  // Whether a row gets the same bits in any batch.
-  bool is_invariant() const { return cpu_ != nullptr; }
+  // Whether the kernels of all the graph's ops are. An op without a kernel only moves data.
+  bool is_invariant(const Graph& graph) const;
   Kernel find(std::string_view op) const;
   // What would serve the op without our CUDA kernels.
   Kernel fallback(std::string_view op) const;
@@ -102,6 +115,7 @@ void add_reference_layer_kernels(KernelTable& table);
 void add_reference_head_kernels(KernelTable& table);
 void add_reference_expert_kernels(KernelTable& table);
 void add_reference_latent_kernels(KernelTable& table);
+void add_reference_recurrent_kernels(KernelTable& table);
 void add_reference_fused_kernels(KernelTable& table);
 void add_reference_share_kernels(KernelTable& table);
 // Runs the op's reference kernel with fp32 in place of bf16, and rounds its outputs.
@@ -112,9 +126,11 @@ void add_aten_expert_kernels(KernelTable& table);
 void add_aten_head_kernels(KernelTable& table);
 void add_aten_latent_kernels(KernelTable& table);
 void add_aten_layer_kernels(KernelTable& table);
+void add_aten_recurrent_kernels(KernelTable& table);
 void add_tuned_expert_kernels(KernelTable& table);
 void add_tuned_latent_kernels(KernelTable& table);
 void add_tuned_layer_kernels(KernelTable& table);
+void add_tuned_recurrent_kernels(KernelTable& table);
 void add_tuned_head_kernels(KernelTable& table);
 
 }  // namespace treadle

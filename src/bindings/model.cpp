@@ -41,11 +41,12 @@ struct SharedRollout {
 LoadOptions make_tuning(const std::optional<LoraOptions>& lora, const std::optional<Path>& adapter,
                         double mtp_loss_weight, double indexer_loss_weight,
                         const std::string& indexer_loss, double balance_loss_weight,
-                        double router_bias_rate) {
+                        double router_bias_rate, bool train_per_layer_embeddings) {
   LoadOptions options;
   options.auxiliary = {mtp_loss_weight, indexer_loss_weight,
                        choose<bool>("indexer_loss", indexer_loss, {"sparse", "dense"}),
                        balance_loss_weight, router_bias_rate};
+  options.train_per_layer_embeddings = train_per_layer_embeddings;
   options.lora = lora;
   options.adapter = adapter.value_or(Path());
   return options;
@@ -154,7 +155,8 @@ void bind_model(py::module_& m) {
   py::class_<LoadOptions>(m, "Tuning")
       .def(py::init(&make_tuning), py::kw_only(), "lora"_a = py::none(), "adapter"_a = py::none(),
            "mtp_loss_weight"_a = 0.0, "indexer_loss_weight"_a = 0.0, "indexer_loss"_a = "sparse",
-           "balance_loss_weight"_a = 0.0, "router_bias_rate"_a = 0.0);
+           "balance_loss_weight"_a = 0.0, "router_bias_rate"_a = 0.0,
+           "train_per_layer_embeddings"_a = false);
   m.def(
       "describe",
       [](const std::string& config, const std::optional<LoadOptions>& tuning) {

@@ -10,9 +10,10 @@ namespace {
 // Calls visit(piece, its elements) for each piece of a stored tensor.
 template <typename Visit>
 void for_each_piece(const StoredTensor& stored, const Tensor& data, Visit visit) {
-  const Tensor flat = (stored.transposed_rows ? data.view({-1, stored.transposed_rows}).t() : data)
-                          .contiguous()
-                          .view(-1);
+  const Tensor ordered = stored.transposed_rows   ? data.view({-1, stored.transposed_rows}).t()
+                         : stored.swaps_last_dims ? data.mT()
+                                                  : data;
+  const Tensor flat = ordered.contiguous().view(-1);
   int64_t offset = 0;
   for (const Piece& piece : stored.pieces) {
     visit(piece, flat.narrow(0, offset, piece.count));
@@ -36,8 +37,9 @@ Spellings find_spellings(const ModelDefinition& model) {
   for (const auto* list : {&model.tensors, &model.alternatives}) {
     for (const StoredTensor& stored : *list) {
       spellings[stored.name] = &stored;
-      if (stored.name.starts_with(model.base_prefix)) {
-        spellings[stored.name.substr(model.base_prefix.size())] = &stored;
+      for (const auto& [ours, theirs] : model.renamings) {
+        if (stored.name.starts_with(ours))
+          spellings[theirs + stored.name.substr(ours.size())] = &stored;
       }
     }
   }
@@ -67,6 +69,8 @@ Tensor assemble(const StoredTensor& stored, const PieceReader& read) {
   pieces.reserve(stored.pieces.size());
   for (const Piece& piece : stored.pieces) pieces.push_back(read(piece));
   const Tensor flat = pieces.size() == 1 ? pieces[0] : at::cat(pieces);
+  if (stored.swaps_last_dims)
+    return flat.view({-1, stored.shape.back(), stored.shape.end()[-2]}).mT().contiguous();
   if (stored.transposed_rows == 0) return flat.view(stored.shape);
   return flat.view({stored.transposed_rows, -1}).t().contiguous().view(stored.shape);
 }
@@ -103,7 +107,7 @@ PieceReader read_from_files(const std::vector<StoredTensor>& tensors, const Tens
 }
 
 CheckpointLayout::CheckpointLayout(const ModelDefinition& model) {
-  const std::string name = model.config.text("dtype", model.config.text("torch_dtype", ""));
+  const std::string name = stored_dtype(model.config);
   for (const StoredTensor& stored : model.tensors) {
     const at::ScalarType dtype = parse_config_dtype(name).value_or(at::kFloat);
     entries_.push_back({stored, stored.name.ends_with(kRouterBias) ? at::kFloat : dtype});
@@ -131,7 +135,7 @@ CheckpointLayout::CheckpointLayout(const ModelDefinition& model, const TensorFil
       files.find(name, known->second->shape, folder);
       if (!is_plain_float(tensor.dtype)) {
         throw InputError(
-            "{} holds {} as {}; only F32, F16, BF16 and block-FP8 weights are supported",
+            "{} holds {} as {}; only F32, F16, BF16, FP8 and MXFP4 weights are supported",
             folder.string(), name, stored_dtype_name(tensor.dtype));
       }
       entry.stored = *known->second;

@@ -18,7 +18,9 @@ void spell_numbers(nlohmann::json& config) {
   constexpr double kLargest = 0x1p53;
   for (const auto& item : config.items()) {
     nlohmann::json& value = item.value();
-    if (value.is_object() && item.key().starts_with("rope_")) spell_numbers(value);
+    if (value.is_object() && (item.key().starts_with("rope_") ||
+                              item.key().ends_with("_attention") || item.key() == "text_config"))
+      spell_numbers(value);
     if (!value.is_number() || item.key().size() > kLongestKey) continue;
     const auto number = value.get<double>();
     if (std::regex_match(item.key(), real)) {
@@ -30,6 +32,12 @@ void spell_numbers(nlohmann::json& config) {
   }
 }
 
+void restate_dtype(nlohmann::json& config, const std::string& dtype) {
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.contains(key)) config[key] = dtype;
+  }
+}
+
 void write_config(const Path& folder, const ModelDefinition& model, const std::string& dtype) {
   nlohmann::json config = model.config.json();
   if (!model.config.has("architectures")) config["architectures"] = {model.architecture};
@@ -37,9 +45,16 @@ void write_config(const Path& folder, const ModelDefinition& model, const std::s
   for (const char* key : {"quantization_config", "auto_map", "transformers_weights"})
     config.erase(key);
   spell_numbers(config);
+  // transformers wants a type for each layer, also after their number was changed.
+  nlohmann::json& text = model.is_multimodal ? config["text_config"] : config;
+  if (const auto kinds = text.find("layer_types");
+      kinds != text.end() && kinds->is_array() && !kinds->empty()) {
+    kinds->get_ref<nlohmann::json::array_t&>().resize(model.num_layers, "full_attention");
+  }
   if (!dtype.empty()) {
-    if (config.contains("torch_dtype")) config["torch_dtype"] = dtype;
-    if (config.contains("dtype") || !config.contains("torch_dtype")) config["dtype"] = dtype;
+    if (!config.contains("torch_dtype")) config["dtype"] = dtype;
+    restate_dtype(config, dtype);
+    for (nlohmann::json& part : config) restate_dtype(part, dtype);
   }
   write_file(folder / "config.json", config.dump(2) + "\n");
 }

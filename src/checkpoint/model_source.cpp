@@ -1,7 +1,7 @@
 #include "checkpoint/model_source.h"
 
-#include "checkpoint/block_fp8.h"
 #include "checkpoint/peft_folder.h"
+#include "checkpoint/quantized.h"
 
 namespace treadle {
 namespace {
@@ -35,7 +35,7 @@ void mark_widened_as_trained(TensorFiles& files) {
 TensorFiles open_decoded(const Path& folder, const Config& config) {
   TensorFiles files = open_model_tensors(folder);
   mark_widened_as_trained(files);
-  fold_block_scales(files, config);
+  fold_scales(files, config);
   return files;
 }
 

@@ -49,7 +49,8 @@ std::set<std::string> target_modules(const ModelDefinition& model) {
     if (!goes_by_parameter(adapter.module) && !in_prediction_layer(model, adapter.module))
       names.insert(adapter.module.name);
   }
-  if (names.size() < kLongList) return names;
+  // A short name could also reach the layers of an encoder of images.
+  if (names.size() < kLongList || model.is_multimodal) return names;
   const auto ending = [](const std::string& name) {
     return name.substr(name.rfind('.', name.rfind('.') - 1) + 1);
   };
@@ -140,18 +141,39 @@ double PeftFolder::alpha_of(const std::string& module) const {
   return config_.positive("lora_alpha", 8);
 }
 
+// An adapter may have been made on the text model alone, or under an older layout of its wrapper.
+TensorFiles PeftFolder::files_for(const ModelDefinition& model) const {
+  TensorFiles files = files_;
+  for (const Module& module : model.modules) {
+    for (const auto& [ours, theirs] : model.renamings) {
+      if (theirs.empty() || !module.name.starts_with(ours)) continue;
+      Module renamed = module;
+      renamed.name = theirs + module.name.substr(ours.size());
+      for (const char* ending : {"lora_A.weight", "lora_B.weight", "base_layer.lora_A.weight",
+                                 "base_layer.lora_B.weight"}) {
+        const std::string wanted = peft_prefix(module, false) + ending;
+        if (files.tensors.contains(wanted)) continue;
+        if (auto found = files.tensors.extract(peft_prefix(renamed, false) + ending))
+          files.tensors[wanted] = found.mapped();
+      }
+    }
+  }
+  return files;
+}
+
 std::vector<Adapter> PeftFolder::adapters(const ModelDefinition& model) const {
+  const TensorFiles files = files_for(model);
   std::vector<Adapter> found;
   std::set<std::string> placed;
   for (const Module& module : model.modules) {
     const Shape& shape = model.parameter(module.weights[0]).shape;
     const int64_t experts = shape.size() == 3 ? shape[0] : 1;
-    const int64_t out = std::ssize(module.weights) * shape[shape.size() - 2];
+    const int64_t out = model.outputs_of(module);
     for (bool inner : {true, false}) {
       const std::string prefix = peft_prefix(module, inner);
-      const auto a = files_.tensors.find(prefix + "lora_A.weight");
-      const auto b = files_.tensors.find(prefix + "lora_B.weight");
-      if (a == files_.tensors.end() || b == files_.tensors.end()) continue;
+      const auto a = files.tensors.find(prefix + "lora_A.weight");
+      const auto b = files.tensors.find(prefix + "lora_B.weight");
+      if (a == files.tensors.end() || b == files.tensors.end()) continue;
       // The two matrices of a layer's experts can have one name, so the shapes decide.
       const int64_t rank = element_count(a->second.shape) / shape.back() / experts;
       if (rank == 0 || a->second.shape != Shape{experts * rank, shape.back()} ||
@@ -164,7 +186,7 @@ std::vector<Adapter> PeftFolder::adapters(const ModelDefinition& model) const {
       break;
     }
   }
-  for (const auto& [name, tensor] : files_.tensors) {
+  for (const auto& [name, tensor] : files.tensors) {
     if (placed.contains(name)) continue;
     throw InputError(
         "{} holds {} of shape {}, which is not half of a LoRA pair on a linear layer or "
@@ -176,13 +198,14 @@ std::vector<Adapter> PeftFolder::adapters(const ModelDefinition& model) const {
 }
 
 void PeftFolder::load(const ModelDefinition& model, std::span<const Slices> targets) const {
+  const TensorFiles files = files_for(model);
   for (const StoredTensor& stored : model.adapter_tensors) {
-    distribute(stored, files_.find(stored.name, stored.shape, folder_), targets);
+    distribute(stored, files.find(stored.name, stored.shape, folder_), targets);
   }
 }
 
 PieceReader PeftFolder::reader(const ModelDefinition& model) const {
-  return read_from_files(model.adapter_tensors, files_);
+  return read_from_files(model.adapter_tensors, files_for(model));
 }
 
 void PeftFolder::write_exact(const Path& folder, const ModelDefinition& model,

@@ -27,6 +27,7 @@ class PeftFolder {
                           const PieceReader& read);
 
  private:
+  TensorFiles files_for(const ModelDefinition& model) const;
   double alpha_of(const std::string& module) const;
 
   Path folder_;

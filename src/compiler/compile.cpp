@@ -86,7 +86,7 @@ Program compile_scoring(Graph graph, const Partition& partition, int rank) {
 
 Program compile_decoding(Graph graph, const Partition& partition, int rank, const KeptNodes* kept) {
   graph = shard_live_nodes(std::move(graph), partition, rank, false);
-  use_kv_cache(graph);
+  use_kv_cache(graph, partition.layout());
   if (kept) write_kept(graph, *kept);
   Program program = stage_forward_graph(graph, partition, rank);
   for (const Stage& stage : program.stages) {

@@ -62,6 +62,17 @@ void check_tp(const ModelDefinition& model, int tp) {
   throw InputError("parallel.tp={} {}; use one of {}", tp, fault, divisors_of(heads, narrowest));
 }
 
+void check_cp(const ModelDefinition& model, int cp) {
+  for (const Node& node : model.graph.nodes()) {
+    if (cp == 1 || !node.op->layer_state(model.graph.types(node.inputs)).needs_whole_path) continue;
+    throw InputError(
+        "parallel.cp={}, but layer {} of this {} model is recurrent, so a sequence cannot be "
+        "divided "
+        "among ranks; use 1",
+        cp, node.scope.layer, model.model_type);
+  }
+}
+
 // 0 if the model has none.
 int64_t count_experts(const ModelDefinition& model) {
   int64_t experts = 0;
@@ -90,6 +101,7 @@ Partition::Partition(const ModelDefinition& model, const Parallel& parallel)
     : parallel_(parallel), has_experts_(count_experts(model) > 0) {
   check_sizes(parallel);
   check_tp(model, mesh().tp);
+  check_cp(model, mesh().cp);
   check_ep(model, mesh());
   if (parallel.layout.empty()) {
     pipeline_ = Pipeline(parallel.schedule, mesh().pp, parallel.vpp);

@@ -47,6 +47,16 @@ struct OpCost {
 // Where an op's outputs lie.
 enum class OutputMemory { own, first_input, outside_the_run };
 
+// What an op carries along a path of the forest, from one token to the next. The sampler's caches,
+// the keys that a kernel is shown and the planner's memory follow from it.
+struct LayerState {
+  // If not 0, it reads the rows of a token and of those just before it: this many in all.
+  int64_t window = 0;
+  // If not 0, it hands on so many numbers. See ops/recurrent.h.
+  int64_t width = 0;
+  bool needs_whole_path = false;  // Whether one rank must have all of a sequence's tokens.
+};
+
 // What an op means, apart from any tensor or device. Kernels are registered under its name.
 struct Op {
   virtual ~Op() = default;
@@ -67,6 +77,7 @@ struct Op {
   // The default takes `flops`, reads each input once and writes each output once.
   virtual OpCost cost(const Operands& operands) const;
   virtual OutputMemory output_memory() const { return OutputMemory::own; }
+  virtual LayerState layer_state(const Types&) const { return {}; }
   // Adds the sizes that a plan takes for symbols which only running the op would bind.
   virtual void assume_sizes(const Types&, Sizes&) const {}
   // Whether it adds its input to a parameter's gradient, which the input's own kernel may do for

@@ -56,6 +56,12 @@ class Sharder {
   Value all_rows(Value value);
   Value own_rows(Value value, const Dim& rows);
   Value over_cp(Value value);
+  // A rank has some of the forest's queries, and needs all of its keys: these are the rows that an
+  // AttentionLayout counts.
+  Value key_rows(Value value);
+  // A value in columns, made whole in a way that gradients pass; and the way back.
+  Value all_columns(Value old);
+  Value own_columns(Value value);
 
   // What the rule of one node leaves for that of a later one.
   Values& notes(Value old) { return entries_.at(old.id).notes; }

@@ -1,21 +1,22 @@
 #include "models/builder.h"
 
 #include "base/error.h"
-#include "models/rope.h"
-#include "ops/attention.h"
 #include "ops/norm.h"
+#include "ops/recurrent.h"
 #include "ops/sources.h"
 
 namespace treadle {
 
-ModelBuilder::ModelBuilder(ModelDefinition& model, const ModelOptions& options)
+ModelBuilder::ModelBuilder(ModelDefinition& model, const Config& config,
+                           const ModelOptions& options)
     : model(model),
-      config(model.config),
+      config(config),
+      options(options),
       auxiliary(model.auxiliary),
       wants_prediction_layer(options.with_prediction_layer || auxiliary.mtp_loss_weight > 0),
       activation_dtype(options.activation_dtype),
       graph(model.graph),
-      matrix_dtype_(options.matrix_dtype),
+      matrix_dtype(options.matrix_dtype),
       init_stddev_(config.number("initializer_range", 0.02)) {
   graph.scope.layer = Scope::kEmbedding;
   const Type per_token(DType::i32, {Dim::symbol(symbols::kTokens)});
@@ -52,7 +53,7 @@ Value ModelBuilder::unmapped_parameter(const std::string& name, const Shape& sha
     throw InputError("the model's config makes {} {}, above the limit of {:g} elements", name,
                      to_string(shape), kMaxElements);
   }
-  const DType dtype = shape.size() > 1 ? matrix_dtype_ : DType::f32;
+  const DType dtype = shape.size() > 1 ? matrix_dtype : DType::f32;
   model.parameters.push_back(
       {name, shape, dtype, init, trainable ? Role::trained : Role::frozen, shard_spec});
   return graph.add(
@@ -66,9 +67,9 @@ Value ModelBuilder::parameter(const std::string& name, const Shape& shape, Init 
   return value;
 }
 
-Value ModelBuilder::buffer(const std::string& name, int64_t size) {
+Value ModelBuilder::buffer(const std::string& name, int64_t size, Init init) {
   const bool before = std::exchange(trainable, false);
-  const Value value = parameter(name, {size}, {});
+  const Value value = parameter(name, {size}, init);
   model.parameters.back().role = Role::buffer;
   trainable = before;
   return value;
@@ -79,10 +80,17 @@ Value ModelBuilder::matrix(const std::string& name, int64_t out, int64_t in, Sha
   return parameter(name + ".weight", {out, in}, {.stddev = init_stddev_}, shard_spec);
 }
 
-Value ModelBuilder::rope_table(int64_t width, int64_t default_max_positions) {
-  const int64_t max_positions =
-      config.integer("max_position_embeddings", default_max_positions, 1, INT32_MAX);
-  return graph.add(read_rope_table(config, width, max_positions), {positions});
+ops::RopeTable ModelBuilder::rope_op(const Config& rope, int64_t head_dim,
+                                     const RopeDefaults& defaults) {
+  RopeSettings settings = read_rope(config, rope, head_dim, defaults);
+  if (settings.position_limit) model.position_limit = settings.position_limit;
+  return std::move(settings.table);
+}
+
+Value ModelBuilder::rope_table(int64_t head_dim, RopeDefaults defaults) {
+  defaults.theta = config.positive("rope_theta", defaults.theta);
+  return graph.add(rope_op(rope_section(config, defaults.section), head_dim, defaults),
+                   {positions});
 }
 
 Value ModelBuilder::linear(const std::string& name, Value x, int64_t out, bool bias,
@@ -93,9 +101,75 @@ Value ModelBuilder::linear(const std::string& name, Value x, int64_t out, bool b
   return graph.add(ops::Linear(), in);
 }
 
+Values ModelBuilder::split_parameter(const std::string& module, const std::string& ending,
+                                     const std::vector<Output>& outputs, const Shape& rest,
+                                     Init init) {
+  StoredTensor stored{module + ending, {0}, {}};
+  stored.shape.insert(stored.shape.end(), rest.begin(), rest.end());
+  Values parts;
+  for (const auto& [out, shard_spec] : outputs) {
+    const std::string name =
+        outputs.size() == 1 ? stored.name : fmt::format("{}.{}{}", module, parts.size(), ending);
+    const int64_t in = element_count(rest);
+    parts.push_back(rest.empty() ? unmapped_parameter(name, {out}, init,
+                                                      shard_spec.only(ShardSpec::Side::outputs))
+                                 : unmapped_parameter(name, {out, in}, init, shard_spec));
+    stored.pieces.push_back({name, 0, out * in});
+    stored.shape[0] += out;
+  }
+  model.tensors.push_back(std::move(stored));
+  return parts;
+}
+
+Values ModelBuilder::fused_linear(const std::string& name, Value x,
+                                  const std::vector<Output>& outputs, bool bias, ModuleKind kind,
+                                  std::optional<double> stddev) {
+  const Values weights = split_parameter(name, ".weight", outputs, {width(x)},
+                                         {.stddev = stddev.value_or(init_stddev_)});
+  StoredTensor& stored = model.tensors.back();
+  if (kind == ModuleKind::transposed) {
+    stored.transposed_rows = stored.shape[0];
+    std::swap(stored.shape[0], stored.shape[1]);
+  }
+  Module& module = model.modules.emplace_back(Module{.name = name, .kind = kind});
+  for (const Piece& piece : stored.pieces) module.weights.push_back(piece.parameter);
+  const Values biases = bias ? split_parameter(name, ".bias", outputs, {}, {}) : Values();
+  Values results;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    results.push_back(
+        graph.add(ops::Linear(), bias ? Values{x, weights[i], biases[i]} : Values{x, weights[i]}));
+  }
+  return results;
+}
+
+Values ModelBuilder::short_conv(const std::string& name, const Values& inputs,
+                                const std::vector<Output>& outputs, int64_t taps, bool bias) {
+  const Values weights =
+      split_parameter(name, ".weight", outputs, {1, taps}, {.stddev = init_stddev_});
+  const Values biases = bias ? split_parameter(name, ".bias", outputs, {}, {}) : Values();
+  Values results;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    results.push_back(graph.add(ops::ShortConv(), bias ? Values{inputs[i], weights[i], biases[i]}
+                                                       : Values{inputs[i], weights[i]}));
+  }
+  return results;
+}
+
+Value ModelBuilder::constant(int64_t size, double value) {
+  Value& known = constants_[{size, value}];
+  if (!known) known = graph.add(ops::Fill(Type(DType::f32, {size}), value));
+  return known;
+}
+
 Value ModelBuilder::rms_norm(const std::string& name, Value x, double eps, int64_t head_dim) {
-  const Value weight = parameter(name + ".weight", {head_dim ? head_dim : width(x)}, {.mean = 1});
+  const int64_t size = head_dim ? head_dim : width(x);
+  Value weight = parameter(name + ".weight", {size}, {.mean = norms_add_one ? 0.0 : 1.0});
+  if (norms_add_one) weight = add(weight, constant(size, 1));
   return graph.add(ops::Norm(eps, /*centered=*/false), {x, weight});
+}
+
+Value ModelBuilder::plain_rms_norm(Value x, double eps, int64_t head_dim, double factor) {
+  return graph.add(ops::Norm(eps, /*centered=*/false), {x, constant(head_dim, factor)});
 }
 
 Value ModelBuilder::layer_norm(const std::string& name, Value x, double eps) {
@@ -104,9 +178,14 @@ Value ModelBuilder::layer_norm(const std::string& name, Value x, double eps) {
   return graph.add(ops::Norm(eps, /*centered=*/true), {x, weight, bias});
 }
 
-Value ModelBuilder::attention(Value q, Value k, Value v, int64_t head_dim, double scale) {
-  return graph.add(ops::Attention(head_dim, scale),
-                   {q, graph.add(ops::Keys(), {k}), graph.add(ops::Keys(), {v})});
+Value ModelBuilder::activate(ops::Nonlinearity f, Value x, Value up) {
+  return graph.add(ops::Activation(f), up ? Values{x, up} : Values{x});
+}
+
+Value ModelBuilder::attention(const ops::Attention& op, Value q, Value k, Value v, Value sinks) {
+  Values in = {q, graph.add(ops::Keys(op.window), {k}), graph.add(ops::Keys(op.window), {v})};
+  if (sinks) in.push_back(sinks);
+  return graph.add(op, in);
 }
 
 Value ModelBuilder::embed(const std::string& name, int64_t vocab_size, int64_t hidden,

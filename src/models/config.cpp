@@ -124,11 +124,44 @@ std::vector<int64_t> Config::integers(const std::string& key) const {
   return result;
 }
 
-Config Config::section(const std::string& key) const {
+std::vector<double> Config::positives(const std::string& key) const {
+  std::vector<double> result;
+  const Json* value = find(key);
+  if (!value) return result;
+  for (const Json& item : *value) {
+    if (!value->is_array() || !item.is_number() || item.get<double>() <= 0)
+      refuse(key, "it must be a list of numbers above 0");
+    result.push_back(item.get<double>());
+  }
+  return result;
+}
+
+Config Config::inner(const std::string& key) const {
+  Config config = section(key);
+  config.consulted_ = consulted_;
+  return config;
+}
+
+Config Config::updated(const Config& changes) const {
+  if (changes.json_->empty()) return *this;
+  Json both = *json_;
+  both.update(*changes.json_);
+  Config config = changes;
+  config.json_ = std::make_shared<Json>(std::move(both));
+  return config;
+}
+
+void Config::refuse_unconsulted() const {
+  for (const std::string& key : keys()) {
+    if (!consulted_->contains(key)) allow_only(key, {});
+  }
+}
+
+Config Config::section(const std::string& key, std::string_view fallback) const {
   const Json* value = find(key);
   if (value && !value->is_object()) refuse(key, "it must be an object");
   Config config;
-  config.json_ = std::make_shared<Json>(value ? *value : Json::object());
+  config.json_ = std::make_shared<Json>(value ? *value : Json::parse(fallback));
   config.what_ = what_;
   config.prefix_ = prefix_ + key + ".";
   return config;

@@ -40,11 +40,18 @@ class Config {
   std::string text(const std::string& key, const std::string& fallback) const;
   std::vector<std::string> texts(const std::string& key) const;
   std::vector<int64_t> integers(const std::string& key) const;
-  // A nested object, empty when absent.
-  Config section(const std::string& key) const;
+  std::vector<double> positives(const std::string& key) const;
+  // A nested object, or when absent the JSON text `fallback`.
+  Config section(const std::string& key, std::string_view fallback = "{}") const;
+  // The same, whose keys count as consulted here too: the text model of a multimodal one.
+  Config inner(const std::string& key) const;
+  // With the keys of `changes` in place of its own. Messages name those of `changes`.
+  Config updated(const Config& changes) const;
 
   // Refuses the key unless it is absent or equals one of `supported`, each a JSON text.
   void allow_only(const std::string& key, std::initializer_list<std::string_view> supported) const;
+  // Refuses any key that nothing has asked for.
+  void refuse_unconsulted() const;
   [[noreturn]] void refuse(const std::string& key, std::string_view reason) const;
 
   // The top-level keys that were asked for so far, present or not.

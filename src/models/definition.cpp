@@ -11,48 +11,96 @@ namespace {
 struct Family {
   std::string_view model_type;
   std::string_view class_prefix;
-  std::string_view class_suffix;
   void (*build)(ModelBuilder&);
+  std::string_view class_suffix = "ForCausalLM";
 };
 
 constexpr Family kFamilies[] = {
-    {"deepseek_v3", "DeepseekV3", "ForCausalLM", build_deepseek_v3},
-    {"glm_moe_dsa", "GlmMoeDsa", "ForCausalLM", build_glm_moe_dsa},
-    {"gpt2", "GPT2", "LMHeadModel", build_gpt2},
-    {"llama", "Llama", "ForCausalLM", build_llama},
-    {"qwen2", "Qwen2", "ForCausalLM", build_qwen2},
-    {"qwen3", "Qwen3", "ForCausalLM", build_qwen3},
-    {"qwen3_moe", "Qwen3Moe", "ForCausalLM", build_qwen3_moe},
+    {"deepseek_v3", "DeepseekV3", build_deepseek_v3},
+    {"gemma3_text", "Gemma3", build_gemma3},
+    {"gemma4_text", "Gemma4", build_gemma4},
+    {"gemma4_unified_text", "Gemma4Unified", build_gemma4_unified},
+    {"glm4_moe", "Glm4Moe", build_glm4_moe},
+    {"glm_moe_dsa", "GlmMoeDsa", build_glm_moe_dsa},
+    {"gpt2", "GPT2", build_gpt2, "LMHeadModel"},
+    {"gpt_oss", "GptOss", build_gpt_oss},
+    {"lfm2", "Lfm2", build_lfm2},
+    {"llama", "Llama", build_llama},
+    {"ministral", "Ministral", build_mistral},
+    {"ministral3", "Ministral3", build_ministral3},
+    {"mistral", "Mistral", build_mistral},
+    {"olmo3", "Olmo3", build_olmo3},
+    {"phi3", "Phi3", build_phi3},
+    {"qwen2", "Qwen2", build_qwen2},
+    {"qwen3", "Qwen3", build_qwen3},
+    {"qwen3_5_moe_text", "Qwen3_5Moe", build_qwen3_5_moe},
+    {"qwen3_5_text", "Qwen3_5", build_qwen3_5},
+    {"qwen3_moe", "Qwen3Moe", build_qwen3_moe},
+    {"smollm3", "SmolLM3", build_smollm3},
 };
 
-const Family& find_family(const Config& config) {
-  const std::string model_type = config.text("model_type", "");
+// A multimodal model, whose text model is in text_config.
+struct Wrapper {
+  std::string_view model_type;
+  std::string_view class_prefix;
+  std::string_view default_text_type;
+};
+
+constexpr Wrapper kWrappers[] = {
+    {"gemma3", "Gemma3", "gemma3_text"},
+    {"gemma4", "Gemma4", "gemma4_text"},
+    {"gemma4_unified", "Gemma4Unified", "gemma4_unified_text"},
+    {"mistral3", "Mistral3", "mistral"},
+    {"qwen3_5", "Qwen3_5", "qwen3_5_text"},
+    {"qwen3_5_moe", "Qwen3_5Moe", "qwen3_5_moe_text"},
+};
+
+const Family& find_family(const Config& config, std::string_view fallback) {
+  const std::string model_type = config.text("model_type", std::string(fallback));
+  const auto* found = std::ranges::find(kFamilies, model_type, &Family::model_type);
+  if (found != std::end(kFamilies)) return *found;
+  std::set<std::string_view> types;
+  for (const Family& family : kFamilies) types.insert(family.model_type);
+  for (const Wrapper& wrapper : kWrappers) types.insert(wrapper.model_type);
   std::string known;
-  for (const Family& family : kFamilies) {
-    if (family.model_type == model_type) return family;
-    known += (known.empty() ? "" : ", ") + std::string(family.model_type);
-  }
+  for (std::string_view type : types) known += (known.empty() ? "" : ", ") + std::string(type);
   config.refuse("model_type", "the supported architectures are " + known);
 }
 
-// Keys by which other architectures depart from ours. A config that sets one describes a model
-// that we would compute wrongly, whatever its model_type says.
+// The class that transformers loads it into. The config may also name the one without a head.
+std::string architecture_of(const Config& config, std::string_view prefix,
+                            std::string_view suffix) {
+  std::string architecture = fmt::format("{}{}", prefix, suffix);
+  for (const std::string& name : config.texts("architectures")) {
+    if (name != architecture && name != fmt::format("{}Model", prefix) &&
+        name != fmt::format("{}TextModel", prefix)) {
+      config.refuse("architectures", "only " + architecture + " is supported");
+    }
+  }
+  return architecture;
+}
+
+// Keys by which architectures depart from each other. A config that sets one that its family has
+// not read describes a model that we would compute wrongly, whatever its model_type says.
 void refuse_foreign_keys(const Config& config) {
-  for (const char* key : {"attn_logit_softcapping", "final_logit_softcapping", "clip_qkv",
-                          "attention_chunk_size", "query_pre_attn_scalar", "attention_multiplier",
-                          "dual_chunk_attention_config", "no_rope_layers"}) {
-    config.allow_only(key, {});
-  }
-  for (const char* key : {"embedding_multiplier", "residual_multiplier", "logits_scaling",
-                          "logit_scale", "partial_rotary_factor"}) {
-    config.allow_only(key, {"1"});
-  }
-  for (const char* key : {"add_cross_attention", "is_encoder_decoder", "rope_interleaved", "alibi",
-                          "use_bidirectional_attention"}) {
-    config.allow_only(key, {"false"});
-  }
-  for (const char* key : {"pruned_heads", "per_layer_config"}) config.allow_only(key, {"{}"});
-  config.allow_only("is_causal", {"true"});
+  const auto allow_only = [&](std::initializer_list<const char*> keys,
+                              std::initializer_list<std::string_view> supported) {
+    for (const char* key : keys) {
+      if (!config.consulted().contains(key)) config.allow_only(key, supported);
+    }
+  };
+  allow_only({"attn_logit_softcapping", "final_logit_softcapping", "clip_qkv",
+              "attention_chunk_size", "query_pre_attn_scalar", "attention_multiplier",
+              "dual_chunk_attention_config", "no_rope_layers"},
+             {});
+  allow_only({"embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale",
+              "partial_rotary_factor"},
+             {"1"});
+  allow_only({"add_cross_attention", "is_encoder_decoder", "rope_interleaved", "alibi",
+              "use_bidirectional_attention"},
+             {"false"});
+  allow_only({"pruned_heads", "per_layer_config"}, {"{}"});
+  allow_only({"is_causal"}, {"true"});
 }
 
 void check_auxiliary(const ModelDefinition& model) {
@@ -95,21 +143,32 @@ const ParameterSpec& ModelDefinition::parameter(const std::string& name) const {
   return *found;
 }
 
+int64_t ModelDefinition::outputs_of(const Module& module) const {
+  int64_t outputs = 0;
+  for (const std::string& weight : module.weights) outputs += parameter(weight).shape.end()[-2];
+  return outputs;
+}
+
 bool ModelDefinition::has_auxiliary_parts() const {
   return auxiliary.mtp_loss_weight > 0 || !indexer_losses.empty() || !balance_losses.empty() ||
          !expert_counts.empty();
 }
 
+std::string stored_dtype(const Config& config) {
+  const Config text = config.section("text_config");
+  return config.text("dtype",
+                     config.text("torch_dtype", text.text("dtype", text.text("torch_dtype", ""))));
+}
+
 Shape fp8_block(const Config& config) {
   const Config quantization = config.section("quantization_config");
-  if (quantization.keys().empty()) return {128, 128};
-  if (quantization.text("quant_method", "") != "fp8") {
-    quantization.refuse("quant_method", "only fp8 is supported");
-  }
+  const std::string method = quantization.text("quant_method", "");
+  if (quantization.keys().empty() || method == "mxfp4") return {128, 128};
+  if (method != "fp8") quantization.refuse("quant_method", "only fp8 and mxfp4 are supported");
   quantization.allow_only("fmt", {R"("e4m3")"});
   const char* key = "weight_block_size";
-  Shape block = quantization.has(key) || quantization.is_null(key) ? quantization.integers(key)
-                                                                   : Shape{128, 128};
+  if (quantization.is_null(key)) return {};
+  Shape block = quantization.has(key) ? quantization.integers(key) : Shape{128, 128};
   if (block.size() != 2 || std::ranges::min(block) < 1 || std::ranges::max(block) > 65536) {
     quantization.refuse(key, "it must give a block's rows and columns, from 1 to 65536");
   }
@@ -117,21 +176,29 @@ Shape fp8_block(const Config& config) {
 }
 
 ModelDefinition define_model(const Config& config, const ModelOptions& options) {
-  const Family& family = find_family(config);
-  ModelDefinition model{.config = config, .model_type = std::string(family.model_type)};
-  model.architecture = std::string(family.class_prefix) + std::string(family.class_suffix);
-  for (const std::string& name : config.texts("architectures")) {
-    if (name != model.architecture && name != std::string(family.class_prefix) + "Model") {
-      config.refuse("architectures", "only " + model.architecture + " is supported");
-    }
+  ModelDefinition model{.config = config, .model_type = config.text("model_type", "")};
+  const Wrapper* wrapper = std::ranges::find(kWrappers, model.model_type, &Wrapper::model_type);
+  model.is_multimodal = wrapper != std::end(kWrappers);
+  if (model.is_multimodal && !config.has("text_config")) {
+    config.refuse("text_config", fmt::format("for a model of text alone, use model_type={}",
+                                             wrapper->default_text_type));
   }
-  refuse_foreign_keys(config);
-
+  const Config text = model.is_multimodal ? config.inner("text_config") : config;
+  const Family& family = find_family(text, model.is_multimodal ? wrapper->default_text_type : "");
+  model.architecture =
+      model.is_multimodal
+          ? architecture_of(config, wrapper->class_prefix, "ForConditionalGeneration")
+          : architecture_of(config, family.class_prefix, family.class_suffix);
   fp8_block(config);
 
   model.auxiliary = options.auxiliary;
-  ModelBuilder builder(model, options);
+  ModelBuilder builder(model, text, options);
   family.build(builder);
+  refuse_foreign_keys(text);
+  if (options.train_per_layer_embeddings && !model.has_per_layer_embeddings) {
+    throw InputError("model.train_per_layer_embeddings=true, but this {} model has none",
+                     model.model_type);
+  }
   check_auxiliary(model);
   model.graph.verify();
   return model;

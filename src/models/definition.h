@@ -54,6 +54,13 @@ struct StoredTensor {
   std::vector<Piece> pieces;
   // If not 0, the pieces make a matrix of so many rows, and its transpose is what is stored.
   int64_t transposed_rows = 0;
+  // If set, the pieces make a stack of matrices, and each one's transpose is what is stored.
+  bool swaps_last_dims = false;
+};
+
+// Where the names of some tensors begin with `ours`, a checkpoint may have `theirs` instead.
+struct Renaming {
+  std::string ours, theirs;
 };
 
 enum class ModuleKind { linear, transposed, experts, router };
@@ -61,7 +68,8 @@ enum class ModuleKind { linear, transposed, experts, router };
 // A part of the model that can take an adapter, under its name in transformers.
 struct Module {
   std::string name;
-  std::vector<std::string> weights;  // Parameters of one shape, whose outputs lie side by side.
+  std::vector<std::string>
+      weights;  // Parameters with the same input, whose outputs lie side by side.
   ModuleKind kind = ModuleKind::linear;
   bool trainable = true;
 };
@@ -89,12 +97,14 @@ struct ModelOptions {
   AuxiliaryOptions auxiliary;
   // Builds the multi-token prediction layer even though its loss has no weight.
   bool with_prediction_layer = false;
+  bool train_per_layer_embeddings = false;
   // Of activations, their gradients and the KV cache. See ops::wide for what stays fp32.
   DType activation_dtype = DType::f32;
 };
 
 struct ModelDefinition {
-  Config config;
+  Config config;  // The whole file. In a multimodal model, the graph is that of its text_config.
+  bool is_multimodal = false;
   std::string model_type;
   std::string architecture;  // The class that transformers loads it into.
   int64_t vocab_size = 0;
@@ -107,6 +117,8 @@ struct ModelDefinition {
   Graph graph;
   Value hidden;
   Value head;
+  double logit_cap = 0;  // If not 0, see ops::SoftCap.
+  bool has_per_layer_embeddings = false;
 
   // What `auxiliary` asks for. Graphs that do not train drop these as dead nodes.
   AuxiliaryOptions auxiliary;
@@ -121,8 +133,7 @@ struct ModelDefinition {
   std::vector<StoredTensor> tensors;
   // Other spellings that a checkpoint may use.
   std::vector<StoredTensor> alternatives;
-  // A prefix that checkpoints of the bare model, without a head, leave off its tensors.
-  std::string base_prefix;
+  std::vector<Renaming> renamings;
 
   int num_layers = 0;  // Without the one for multi-token prediction, whose index this is.
 
@@ -132,6 +143,8 @@ struct ModelDefinition {
   std::optional<Graph> base_graph;
 
   const ParameterSpec& parameter(const std::string& name) const;
+  // Those of its weights together, or of each expert's.
+  int64_t outputs_of(const Module& module) const;
   // Without buffers and adapters.
   int64_t num_parameters() const;
   int64_t num_trainable() const;
@@ -139,8 +152,11 @@ struct ModelDefinition {
   bool has_auxiliary_parts() const;
 };
 
-// The rows and columns of a block that shares a scale in an FP8 checkpoint. Throws InputError on
-// any other quantisation.
+// The dtype that the config says its weights are stored in, or nothing.
+std::string stored_dtype(const Config& config);
+
+// The rows and columns of a block that shares a scale in an FP8 checkpoint, or nothing if a whole
+// matrix does. Throws InputError on any quantisation but that and MXFP4.
 Shape fp8_block(const Config& config);
 
 // Builds the definition without allocating a weight. Throws InputError, naming the key, on an

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "models/families.h"
-#include "ops/linear.h"
 #include "ops/movement.h"
 
 namespace treadle {
@@ -13,26 +12,8 @@ namespace {
 // The module `name`, stored as [in, parts * out], as `parts` products of width `out`.
 Values project(ModelBuilder& b, const std::string& name, Value x, int64_t out, double stddev,
                ShardSpec shard_spec, int64_t parts = 1) {
-  const int64_t in = b.width(x);
-  StoredTensor weights{name + ".weight", {in, parts * out}, {}, /*transposed_rows=*/parts * out};
-  Module adaptable{.name = name, .kind = ModuleKind::transposed};
-  StoredTensor biases{name + ".bias", {parts * out}, {}};
-  Values results;
-  for (int64_t part = 0; part < parts; ++part) {
-    const std::string module = parts == 1 ? name : name + "." + std::to_string(part);
-    const Value weight =
-        b.unmapped_parameter(module + ".weight", {out, in}, {.stddev = stddev}, shard_spec);
-    const Value bias = b.unmapped_parameter(module + ".bias", {out}, {},
-                                            shard_spec.only(ShardSpec::Side::outputs));
-    weights.pieces.push_back({module + ".weight", 0, out * in});
-    adaptable.weights.push_back(module + ".weight");
-    biases.pieces.push_back({module + ".bias", 0, out});
-    results.push_back(b.graph.add(ops::Linear(), {x, weight, bias}));
-  }
-  b.model.tensors.push_back(weights);
-  b.model.tensors.push_back(biases);
-  b.model.modules.push_back(adaptable);
-  return results;
+  return b.fused_linear(name, x, std::vector<ModelBuilder::Output>(parts, {out, shard_spec}),
+                        /*bias=*/true, ModuleKind::transposed, stddev);
 }
 
 // transformers takes the usual name of a size in place of GPT-2's own.
@@ -70,7 +51,7 @@ void build_gpt2(ModelBuilder& b) {
     b.model.training_notes.push_back("training uses no dropout: " + dropouts + " count as 0");
   }
   b.model.position_limit = limit;
-  b.model.base_prefix = "transformer.";
+  b.model.renamings = {{"transformer.", ""}};
 
   const double stddev = b.init_stddev(), residual_stddev = stddev / std::sqrt(2 * layers);
   Value h = b.embed("transformer.wte", config.dimension("vocab_size", 50257), hidden);
@@ -82,7 +63,7 @@ void build_gpt2(ModelBuilder& b) {
     Value x = b.layer_norm(name + "ln_1", h, eps);
     const Values qkv =
         project(b, name + "attn.c_attn", x, hidden, stddev, ShardSpec::outputs(heads), 3);
-    x = b.attention(qkv[0], qkv[1], qkv[2], head_dim, scale / (scale_by_layer ? layer + 1 : 1));
+    x = b.attention({head_dim, scale / (scale_by_layer ? layer + 1 : 1)}, qkv[0], qkv[1], qkv[2]);
     h = b.add(h, project(b, name + "attn.c_proj", x, hidden, residual_stddev,
                          ShardSpec::inputs(heads))[0]);
     x = b.layer_norm(name + "ln_2", h, eps);

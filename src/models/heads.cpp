@@ -23,29 +23,31 @@ Value add_target_input(Graph& graph, const std::string& name, DType dtype,
       ops::Input(prefix + name, Type(dtype, {Dim::symbol(prefix + symbols::kTargets)})));
 }
 
-Value add_logprobs(Graph& graph, Value hidden, Value head, double temperature,
+Value add_logprobs(Graph& graph, const ModelDefinition& model, Value hidden, double temperature,
                    const std::string& prefix) {
   ops::LogProbHead op(temperature);
+  op.soft_cap = model.logit_cap;
   if (graph.type(hidden).dtype() == DType::bf16) {
     // On a GPU, small chunks would spend their time reading the weight's gradient.
     op.chunk_rows = 1024;
     op.kept_elements = int64_t{1} << 29;
   }
-  return graph.add(op, {scored_rows(graph, hidden, prefix), head,
+  return graph.add(op, {scored_rows(graph, hidden, prefix), model.head,
                         add_target_input(graph, inputs::kTargetRows, DType::i32, prefix),
                         add_target_input(graph, inputs::kTargetIds, DType::i32, prefix)});
 }
 
 Graph scoring_graph(const ModelDefinition& model, double temperature, bool with_adapters) {
   Graph graph = with_adapters || !model.base_graph ? model.graph : *model.base_graph;
-  graph.results()["logprobs"] = add_logprobs(graph, model.hidden, model.head, temperature);
+  graph.results()["logprobs"] = add_logprobs(graph, model, model.hidden, temperature);
   return graph;
 }
 
 Graph sampling_graph(const ModelDefinition& model, const ops::Sample& sample) {
   Graph graph = model.graph;
-  const Value logits =
+  Value logits =
       graph.add(ops::Linear(/*widens=*/true), {scored_rows(graph, model.hidden), model.head});
+  if (model.logit_cap != 0) logits = graph.add(ops::SoftCap(model.logit_cap), {logits});
   const Values drawn =
       graph.add_all(sample, {logits, add_target_input(graph, inputs::kTargetRows, DType::i32),
                              add_target_input(graph, "uniforms", DType::f64)});

@@ -11,7 +11,7 @@ Value add_target_input(Graph& graph, const std::string& name, DType dtype = DTyp
                        const std::string& prefix = "");
 
 // The log-probabilities of the targets whose inputs and symbols begin with `prefix`.
-Value add_logprobs(Graph& graph, Value hidden, Value head, double temperature,
+Value add_logprobs(Graph& graph, const ModelDefinition& model, Value hidden, double temperature,
                    const std::string& prefix = "");
 
 // Appends the log-prob head to a copy of the model's graph; its result is "logprobs".

@@ -39,7 +39,7 @@ Block latent_attention(ModelBuilder& b, const LatentDefaults& defaults,
   const double eps = config.number("latent_norm_eps", 1e-6);
   const double scale = scale_for_rope(config) / std::sqrt(nope + turning);
   const ops::Rope rope(turning, 0, config.flag("rope_interleave", true));
-  const Value table = b.rope_table(turning, defaults.max_positions);
+  const Value table = b.rope_table(turning, {defaults.max_positions});
 
   return [=, &b](const std::string& name, int layer, Value x) {
     Graph& graph = b.graph;
@@ -74,31 +74,6 @@ Block latent_attention(ModelBuilder& b, const LatentDefaults& defaults,
   };
 }
 
-MoeOptions sigmoid_routing(const Config& config, const LatentDefaults& defaults) {
-  config.allow_only("scoring_func", {R"("sigmoid")"});
-  config.allow_only("topk_method", {R"("noaux_tc")"});
-  config.allow_only("moe_layer_freq", {"1"});
-  config.allow_only("moe_router_dtype", {R"("float32")"});
-  const bool has_usual_key = config.has("n_routed_experts");
-  const bool renamed = config.has("num_experts") &&
-                       (!has_usual_key || config.text("model_type", "") == "glm_moe_dsa");
-  MoeOptions moe = read_moe_options(config, renamed ? "num_experts" : "n_routed_experts",
-                                    {256, 8, 2048, ops::Scoring::sigmoid, /*normalized=*/true});
-  moe.scale = config.number("routed_scaling_factor", 2.5);
-  moe.groups = config.dimension("n_group", defaults.groups);
-  moe.top_groups = config.dimension("topk_group", defaults.top_groups);
-  if (moe.experts % moe.groups != 0 || (moe.groups > 1 && moe.experts < 2 * moe.groups)) {
-    config.refuse("n_group",
-                  fmt::format("{} groups must share the {} experts evenly, two or more each",
-                              moe.groups, moe.experts));
-  }
-  if (moe.top_groups > moe.groups || moe.top_groups * moe.experts / moe.groups < moe.per_token) {
-    config.refuse("topk_group", fmt::format("{} of {} groups must hold the {} experts of a token",
-                                            moe.top_groups, moe.groups, moe.per_token));
-  }
-  return moe;
-}
-
 }  // namespace
 
 void build_latent_decoder(ModelBuilder& b, const LatentDefaults& defaults,
@@ -106,14 +81,17 @@ void build_latent_decoder(ModelBuilder& b, const LatentDefaults& defaults,
   Decoder decoder(b, defaults.decoder);
   const Block attention = latent_attention(b, defaults, options);
   const Block dense = decoder.dense_mlp(defaults.dense_width);
-  const MoeOptions moe = sigmoid_routing(b.config, defaults);
-  const int64_t shared = b.config.integer("n_shared_experts", 1, 0, Config::kMaxDimension);
+  const MoeOptions moe = read_sigmoid_routing(b.config, {.experts = 256,
+                                                         .per_token = 8,
+                                                         .width = 2048,
+                                                         .normalized = true,
+                                                         .scale = 2.5,
+                                                         .groups = defaults.groups,
+                                                         .top_groups = defaults.top_groups});
 
   const Block mlp = [&](const std::string& name, int layer, Value x) {
     if (layer < decoder.num_layers && options.is_dense(layer)) return dense(name, layer, x);
-    const Value routed = routed_experts(b, name, x, moe);
-    if (shared == 0) return routed;
-    return b.add(routed, decoder.gated_mlp(name + ".shared_experts", x, shared * moe.width));
+    return routed_and_shared_experts(decoder, name, x, moe);
   };
   decoder.build(attention, mlp);
   decoder.build_prediction_layer(attention, mlp);

@@ -46,31 +46,30 @@ void declare(ModelDefinition& model, const Adapter& adapter, bool inner,
   const Module& module = adapter.module;
   const ShardSpec shard_spec = model.parameter(module.weights[0]).shard_spec;
   const auto add_parameter = [&](const std::string& name, const Shape& shape, double stddev,
-                                 ShardSpec::Side side) {
-    const ShardSpec own = shard_spec.only(side);
+                                 const ShardSpec& own) {
     model.parameters.push_back({name, shape, DType::f32, {.stddev = stddev}, Role::adapter, own});
     return model.graph.add(
         ops::Parameter(name, Type(DType::f32, {shape.begin(), shape.end()}), true, own));
   };
   const Shape shape = model.parameter(module.weights[0]).shape;  // [experts,] out, in
   const int64_t experts = shape.size() == 3 ? shape[0] : 1;
-  const int64_t out = shape[shape.size() - 2], in = shape.back(), rank = adapter.rank;
+  const int64_t in = shape.back(), rank = adapter.rank;
   const auto per_expert = [&](int64_t rows, int64_t columns) {
     return shape.size() == 3 ? Shape{experts, rows, columns} : Shape{rows, columns};
   };
 
   // The variance is that of peft's uniform start.
   const std::string a_name = lora_a_name(module.name), prefix = peft_prefix(module, inner);
-  const Value a =
-      add_parameter(a_name, per_expert(rank, in), 1 / std::sqrt(3.0 * in), ShardSpec::Side::inputs);
-  StoredTensor stored_b{prefix + "lora_B.weight",
-                        {std::ssize(module.weights) * out, rank * experts}};
+  const Value a = add_parameter(a_name, per_expert(rank, in), 1 / std::sqrt(3.0 * in),
+                                shard_spec.only(ShardSpec::Side::inputs));
+  StoredTensor stored_b{prefix + "lora_B.weight", {model.outputs_of(module), rank * experts}};
   stored_b.transposed_rows =
       shape.size() == 3 ? experts : 0;  // peft's order is [out, rank, expert].
   for (const std::string& weight : module.weights) {
-    factors[weight] = {
-        a, add_parameter(lora_b_name(weight), per_expert(out, rank), 0, ShardSpec::Side::outputs),
-        adapter.scale()};
+    const int64_t out = model.parameter(weight).shape[shape.size() - 2];
+    const ShardSpec own = model.parameter(weight).shard_spec.only(ShardSpec::Side::outputs);
+    factors[weight] = {a, add_parameter(lora_b_name(weight), per_expert(out, rank), 0, own),
+                       adapter.scale()};
     stored_b.pieces.push_back({lora_b_name(weight), 0, experts * out * rank});
   }
   model.adapter_tensors.push_back(

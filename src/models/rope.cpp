@@ -12,13 +12,6 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-void refuse_other_keys(const Config& rope) {
-  rope.allow_only("partial_rotary_factor", {"1"});
-  for (const std::string& key : rope.keys()) {
-    if (!rope.consulted().contains(key)) rope.allow_only(key, {});
-  }
-}
-
 // Slow channels are stretched by `factor`, fast ones stay, and those between are blended.
 void scale_as_llama3(const Config& rope, double context, std::vector<float>& frequencies) {
   const auto factor = static_cast<float>(rope.positive("factor"));
@@ -66,41 +59,96 @@ double scale_as_yarn(const Config& rope, double context, double max_positions, d
   return rope.positive("attention_factor", m > 0 && m_all > 0 ? gain(m) / gain(m_all) : gain(1));
 }
 
+// Takes the factors for short sequences, and returns the factor on the table.
+double scale_as_longrope(const Config& rope, double context, double max_positions,
+                         const std::vector<float>& periods, std::vector<float>& frequencies) {
+  const std::vector<double> factors = rope.positives("short_factor");
+  if (factors.size() != periods.size()) {
+    rope.refuse("short_factor", "it must list " + std::to_string(periods.size()) + " factors");
+  }
+  for (size_t i = 0; i < periods.size(); ++i)
+    frequencies[i] = 1 / (static_cast<float>(factors[i]) * periods[i]);
+  const double factor = rope.positive("factor", max_positions / context);
+  return rope.positive("attention_factor",
+                       factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(context)));
+}
+
+double turning_share(const Config& config, const Config& rope, const RopeDefaults& defaults,
+                     bool is_proportional) {
+  const char* key = "partial_rotary_factor";
+  if (!defaults.share && !is_proportional) {
+    rope.allow_only(key, {"1"});
+    return 1;
+  }
+  const double share =
+      rope.positive(key, defaults.share ? config.positive(key, defaults.share) : 1);
+  if (share > 1) (rope.has(key) ? rope : config).refuse(key, "it must be at most 1");
+  return share;
+}
+
 }  // namespace
 
-Config rope_section(const Config& config) {
+Config rope_section(const Config& config, std::string_view fallback) {
   const Config scaling = config.section("rope_scaling");
-  const Config parameters = config.section("rope_parameters");
+  const Config parameters = config.section("rope_parameters", fallback);
   return scaling.keys().empty() ? parameters : scaling;
 }
 
-ops::RopeTable read_rope_table(const Config& config, int64_t width, int64_t max_positions) {
-  const Config rope = rope_section(config);
-  const double theta = rope.positive("rope_theta", config.positive("rope_theta", 10000));
+Config rope_section_of(const Config& config, const std::string& layer_type,
+                       std::string_view fallback) {
+  const Config kinds = config.section("rope_parameters", fallback);
+  const Config full = kinds.section("full_attention"), sliding = kinds.section("sliding_attention");
+  kinds.refuse_unconsulted();
+  return layer_type == "full_attention" ? full.updated(config.section("rope_scaling")) : sliding;
+}
+
+RopeSettings read_rope(const Config& config, const Config& rope, int64_t head_dim,
+                       const RopeDefaults& defaults) {
+  const auto max_positions = static_cast<double>(
+      config.integer("max_position_embeddings", defaults.max_positions, 1, INT32_MAX));
+  const double theta = rope.positive("rope_theta", defaults.theta);
   const char* context_key = "original_max_position_embeddings";
-  const double context = config.positive(context_key, rope.positive(context_key, max_positions));
+  const double context = config.positive(
+      context_key, defaults.context.value_or(rope.positive(context_key, max_positions)));
+  const std::string type = rope.text("rope_type", rope.text("type", "default"));
+  const bool is_proportional = type == "proportional";
+  const auto turning =
+      static_cast<int64_t>(head_dim * turning_share(config, rope, defaults, is_proportional));
+  const int64_t width = is_proportional ? head_dim : turning;
+  if (width == 0 || width % 2 != 0) {
+    config.refuse(
+        width < head_dim         ? "partial_rotary_factor"
+        : config.has("head_dim") ? "head_dim"
+                                 : "num_attention_heads",
+        "rope needs an even number of channels in a head, and has " + std::to_string(width));
+  }
 
   std::vector<float> periods, frequencies;
   for (int64_t channel = 0; channel < width; channel += 2) {
     const float exponent = static_cast<float>(channel) / static_cast<float>(width);
     periods.push_back(std::pow(static_cast<float>(theta), exponent));
-    frequencies.push_back(1 / periods.back());
+    frequencies.push_back(channel + 1 < turning ? 1 / periods.back() : 0);
   }
 
   double scale = 1;
-  const std::string type = rope.text("rope_type", rope.text("type", "default"));
-  if (type == "linear") {
-    for (float& frequency : frequencies) frequency /= static_cast<float>(rope.positive("factor"));
+  std::optional<int64_t> limit;
+  if (type == "linear" || is_proportional) {
+    const double factor = is_proportional ? rope.positive("factor", 1) : rope.positive("factor");
+    for (float& frequency : frequencies) frequency /= static_cast<float>(factor);
   } else if (type == "llama3") {
     scale_as_llama3(rope, context, frequencies);
   } else if (type == "yarn") {
     scale = scale_as_yarn(rope, context, max_positions, theta, periods, frequencies);
+  } else if (type == "longrope" || type == "su") {
+    scale = scale_as_longrope(rope, context, max_positions, periods, frequencies);
+    if (rope.positives("long_factor") != rope.positives("short_factor"))
+      limit = static_cast<int64_t>(context);
   } else if (type != "default") {
     rope.refuse(rope.has("rope_type") ? "rope_type" : "type",
-                "only default, linear, llama3 and yarn are supported");
+                "only default, linear, llama3, yarn, longrope and proportional are supported");
   }
-  refuse_other_keys(rope);
-  return {frequencies, scale, DType::f32};
+  rope.refuse_unconsulted();
+  return {{frequencies, scale, DType::f32}, limit};
 }
 
 }  // namespace treadle

@@ -12,7 +12,7 @@ constexpr const char* kBalanceLoss = "balance_loss";
 
 Value add_auxiliary_loss(Graph& graph, const ModelDefinition& model, const std::string& name) {
   if (name == kMtpLoss) {
-    const Value logprobs = add_logprobs(graph, model.second_hidden, model.head, 1, kSecond);
+    const Value logprobs = add_logprobs(graph, model, model.second_hidden, 1, kSecond);
     return graph.add(ops::CrossEntropy(),
                      {logprobs, graph.add(ops::Fill(graph.type(logprobs), 1))});
   }

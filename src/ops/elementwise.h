@@ -34,14 +34,38 @@ struct Add final : Op {
   }
 };
 
-// (x, scalar) -> x * scalar
-struct TimesScalar final : Op {
-  std::string_view name() const override { return "times_scalar"; }
+// (dy, x, factor) -> dfactor
+struct MultiplyGrad final : Op {
+  std::string_view name() const override { return "multiply_grad"; }
+  Types infer(const Types& in) const override {
+    require_inputs(*this, in, 3);
+    return {in[2]};
+  }
+};
+
+// (x, factor) -> x * factor. The factor is like x, a column with a number for each row, or one
+// number.
+struct Multiply final : Op {
+  std::string_view name() const override { return "multiply"; }
   Types infer(const Types& in) const override {
     require_inputs(*this, in, 2);
-    require(in[1].rank() == 0, *this, in, "needs a scalar");
+    const std::vector<Dim>&x = in[0].dims(), &factor = in[1].dims();
+    require(factor == x || factor.empty() || factor == std::vector<Dim>{1} ||
+                (x.size() == 2 && factor == std::vector<Dim>{x[0], 1}),
+            *this, in, "the factor does not fit");
     return {in[0]};
   }
+  Values backward(Graph& graph, const Node& node, const Values& dy) const override {
+    const Values& in = node.inputs;
+    return {graph.add(Multiply(), {dy[0], in[1]}),
+            graph.add(MultiplyGrad(), {dy[0], in[0], in[1]})};
+  }
+  void shard(Sharder& s, const Node& node) const override {
+    const Values& in = node.inputs;
+    if (s.state(in[0]) != ShardState::partial) return s.shard_alike(node);
+    s.replace(node, node.op, {s.local(in[0]), s.varying(in[1])}, ShardState::partial);
+  }
+  bool is_cheap() const override { return true; }
 };
 
 struct Scale final : Op {
@@ -62,14 +86,14 @@ struct Scale final : Op {
   }
 };
 
-enum class Nonlinearity { silu, gelu, gelu_tanh, relu };
+enum class Nonlinearity { silu, gelu, gelu_tanh, relu, sigmoid };
 
 struct ActivationBase : Op {
   Nonlinearity f;
 
   explicit ActivationBase(Nonlinearity f) : f(f) {}
   std::string attributes() const override {
-    constexpr const char* kNames[] = {"silu", "gelu", "gelu_tanh", "relu"};
+    constexpr const char* kNames[] = {"silu", "gelu", "gelu_tanh", "relu", "sigmoid"};
     return kNames[static_cast<int>(f)];
   }
 };
@@ -97,6 +121,53 @@ struct Activation final : ActivationBase {
     Values inputs = node.inputs;
     inputs.insert(inputs.begin(), dy[0]);
     return graph.add_all(ActivationGrad(f), inputs);
+  }
+  void shard(Sharder& s, const Node& node) const override { s.shard_alike(node); }
+  bool is_cheap() const override { return true; }
+};
+
+// (x) -> cap * tanh(x / cap), for logits that are sampled from.
+struct SoftCap final : Op {
+  double cap;
+
+  explicit SoftCap(double cap) : cap(cap) {}
+  std::string_view name() const override { return "soft_cap"; }
+  std::string attributes() const override { return number_text(cap); }
+  Types infer(const Types& in) const override {
+    require_inputs(*this, in, 1);
+    return in;
+  }
+  void shard(Sharder& s, const Node& node) const override { s.shard_alike(node); }
+};
+
+struct ClampedSwigluBase : Op {
+  double alpha, limit;
+
+  ClampedSwigluBase(double alpha, double limit) : alpha(alpha), limit(limit) {}
+};
+
+// (dy[T, W], x[T, 2W]) -> dx
+struct ClampedSwigluGrad final : ClampedSwigluBase {
+  using ClampedSwigluBase::ClampedSwigluBase;
+  std::string_view name() const override { return "clamped_swiglu_grad"; }
+  Types infer(const Types& in) const override {
+    require_inputs(*this, in, 2);
+    return {in[1]};
+  }
+};
+
+// (x[T, 2W]) -> (u + 1) * g * sigmoid(alpha * g), where g is each even column, cut to at most
+// `limit`, and u the column after it, cut to within `limit` of 0.
+struct ClampedSwiglu final : ClampedSwigluBase {
+  using ClampedSwigluBase::ClampedSwigluBase;
+  std::string_view name() const override { return "clamped_swiglu"; }
+  Types infer(const Types& in) const override {
+    require_inputs(*this, in, 1);
+    require(in[0].width() % 2 == 0, *this, in, "needs an even width");
+    return {in[0].with_dim(1, in[0].width() / 2)};
+  }
+  Values backward(Graph& graph, const Node& node, const Values& dy) const override {
+    return {graph.add(ClampedSwigluGrad(alpha, limit), {dy[0], node.inputs[0]})};
   }
   void shard(Sharder& s, const Node& node) const override { s.shard_alike(node); }
   bool is_cheap() const override { return true; }

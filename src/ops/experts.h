@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "ops/losses.h"
+#include "ops/shares.h"
 
 namespace treadle::ops {
 
@@ -143,6 +144,34 @@ struct GroupedLinear final : Op {
     OpCost cost = Op::cost(o);
     cost.moved_bytes -= o.in_bytes[1] * std::pow(1 - 1 / experts, rows);
     return cost;
+  }
+};
+
+// (dy[R, N], offsets[E + 1]) -> dbias[E, N]
+struct GroupedBiasGrad final : Op {
+  std::string_view name() const override { return "grouped_bias_grad"; }
+  Types infer(const Types& in) const override {
+    require_inputs(*this, in, 2);
+    return {wide(in[0]).with_dim(0, in[1].width() - 1)};
+  }
+};
+
+// (y[R, N], bias[E, N], offsets[E + 1]) -> each row plus its expert's bias.
+struct GroupedBias final : Op {
+  std::string_view name() const override { return "grouped_bias"; }
+  Types infer(const Types& in) const override {
+    require_inputs(*this, in, 3);
+    require(in[0].dim(1) == in[1].dim(1) && in[2].width() == in[1].dim(0).size() + 1, *this, in,
+            "needs a bias of the input's width for each group");
+    return {in[0]};
+  }
+  Values backward(Graph& graph, const Node& node, const Values& dy) const override {
+    return {dy[0], graph.add(GroupedBiasGrad(), {dy[0], node.inputs[2]})};
+  }
+  void shard(Sharder& s, const Node& node) const override {
+    const Values& in = node.inputs;
+    const ShardState state = s.state(in[0]);
+    s.replace(node, node.op, {s.local(in[0]), own_bias(s, in[1], state), s.whole(in[2])}, state);
   }
 };
 

@@ -9,6 +9,7 @@ namespace treadle::ops {
 // The head works through its rows in chunks, so the whole logits are never held.
 struct HeadBase : Op {
   double temperature;
+  double soft_cap = 0;  // If not 0, the logits go through SoftCap first.
   int64_t chunk_rows = 256;
   // The first chunks' logits are kept for the backward pass, up to this many elements; the other
   // chunks are computed again.

@@ -174,7 +174,7 @@ struct IndexerLoss final : IndexerBase {
   Values backward(Graph& graph, const Node& node, const Values& dy) const override {
     Values grads;
     for (size_t i = 1; i <= 3; ++i) {
-      grads.push_back(graph.add(TimesScalar(), {node.outputs[i], dy[0]}));
+      grads.push_back(graph.add(Multiply(), {node.outputs[i], dy[0]}));
     }
     return grads;
   }

@@ -75,13 +75,7 @@ struct Linear final : Op {
 
   void shard(Sharder& s, const Node& node) const override {
     auto [inputs, state] = shard_product(s, node);
-    if (node.inputs.size() == 3) {
-      Value bias = state == ShardState::whole ? s.whole(node.inputs[2]) : s.varying(node.inputs[2]);
-      if (state == ShardState::partial && s.mesh.tp > 1) {
-        bias = s.graph.add(OnFirstRank(s.index(Axis::tp) == 0), {bias});
-      }
-      inputs.push_back(bias);
-    }
+    if (node.inputs.size() == 3) inputs.push_back(own_bias(s, node.inputs[2], state));
     s.replace(node, node.op, inputs, state);
   }
 

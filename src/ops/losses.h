@@ -9,7 +9,7 @@ namespace treadle::ops {
 // A loss's outputs begin with its value and with its slope in the first input.
 struct Loss : Op {
   Values backward(Graph& graph, const Node& node, const Values& dy) const override {
-    return {graph.add(TimesScalar(), {node.outputs[1], dy[0]})};
+    return {graph.add(Multiply(), {node.outputs[1], dy[0]})};
   }
 };
 

@@ -42,7 +42,16 @@ struct Norm final : NormBase {
     }
     return grads;
   }
-  void shard(Sharder& s, const Node& node) const override { s.shard_alike(node); }
+  void shard(Sharder& s, const Node& node) const override {
+    const Values& in = node.inputs;
+    const bool spans_ranks = s.mesh.tp > 1 && s.state(in[0]) == ShardState::columns &&
+                             s.model.type(in[0]).width() == s.model.type(in[1]).width();
+    if (!spans_ranks) return s.shard_alike(node);
+    Values inputs = {s.all_columns(in[0])};
+    for (size_t i = 1; i < in.size(); ++i) inputs.push_back(s.whole(in[i]));
+    s.define(node.outputs[0], s.own_columns(s.graph.append(node.op, inputs)[0]),
+             ShardState::columns);
+  }
   bool is_cheap() const override { return true; }
 };
 

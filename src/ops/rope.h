@@ -11,6 +11,9 @@ struct RopeTable final : Op {
   std::vector<float> frequencies;
   double scale;
   DType dtype;
+  // Far positions are scaled by a further 1 + boost * ln(1 + floor(position / boost_period)).
+  double boost = 0;
+  int64_t boost_period = 1;
 
   RopeTable(std::vector<float> frequencies, double scale, DType dtype)
       : frequencies(std::move(frequencies)), scale(scale), dtype(dtype) {}

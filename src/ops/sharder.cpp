@@ -2,7 +2,7 @@
 
 #include "batch/symbols.h"
 #include "ops/collectives.h"
-#include "ops/shares.h"
+#include "ops/movement.h"
 #include "ops/sources.h"
 
 namespace treadle {
@@ -101,6 +101,24 @@ Value Sharder::all_rows(Value value) {
 
 Value Sharder::own_rows(Value value, const Dim& rows) {
   return mesh.cp > 1 ? graph.add(ops::TakeRows(), {value, places_of(rows)}) : value;
+}
+
+Value Sharder::key_rows(Value value) {
+  if (!splits_context) return value;
+  if (mesh.cp > 1) value = resize(value, 0, Dim::symbol(symbols::kShare));
+  return graph.add(ops::AllGather(groups(Axis::cp)), {value});
+}
+
+Value Sharder::all_columns(Value old) {
+  const Value own = local(old);
+  Values shares(mesh.tp, graph.add(ops::Fill(graph.type(own), 0)));
+  shares[index(Axis::tp)] = own;
+  return graph.add(ops::AllReduce(groups(Axis::tp)), {graph.add(ops::Concat(1), shares)});
+}
+
+Value Sharder::own_columns(Value value) {
+  const ops::Split split(1, std::vector<int64_t>(mesh.tp, graph.type(value).width() / mesh.tp));
+  return graph.add_all(split, {graph.add(ops::Vary(groups(Axis::tp)), {value})})[index(Axis::tp)];
 }
 
 Value Sharder::over_cp(Value value) {

@@ -96,6 +96,14 @@ struct OnFirstRank final : Op {
   bool depends_on_rank() const override { return true; }
 };
 
+// What a rank adds of `bias`, a value of the model's graph, to a product in this state.
+inline Value own_bias(Sharder& s, Value bias, ShardState state) {
+  if (state == ShardState::whole) return s.whole(bias);
+  const Value own = s.varying(bias);
+  if (state != ShardState::partial || s.mesh.tp == 1) return own;
+  return s.graph.add(OnFirstRank(s.index(Axis::tp) == 0), {own});
+}
+
 // [n * R, ...] -> [R, ...]: the run of rows at this rank's place in its group.
 struct OwnRun final : Op {
   SharedGroups groups;

@@ -5,6 +5,7 @@
 #include "ops/head.h"
 #include "ops/latent_attention.h"
 #include "ops/linear.h"
+#include "ops/recurrent.h"
 #include "ops/sources.h"
 #include "passes/remove_dead_nodes.h"
 
@@ -12,8 +13,8 @@ namespace treadle {
 namespace {
 
 bool is_worth_keeping(const Graph& graph, const Node& node) {
-  const bool is_dear =
-      node.as<ops::Linear>() || node.as<ops::Attention>() || node.as<ops::LatentAttention>();
+  const bool is_dear = node.as<ops::Linear>() || node.as<ops::Attention>() ||
+                       node.as<ops::LatentAttention>() || node.as<ops::DeltaRule>();
   return is_dear && std::ranges::all_of(graph.types(node.outputs), [](const Type& type) {
            return type.rank() == 2 && type.dim(0) == Dim::symbol(symbols::kTokens);
          });

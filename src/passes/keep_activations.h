@@ -3,9 +3,9 @@
 //   sampling   y = linear(x, w)  =>  y = linear(x, w); cache_write(kept.0, y, kept_slots)
 //   training   y = linear(x, w)  =>  y = gather(kept.0, kept_slots)
 //
-// The outputs of products and of attention are kept, a row for each token, and the logits, a row
-// for each token that was drawn from. All else is cheap to compute again. This is right only where
-// a row gets the same bits in any batch. Both passes run on a sharded graph.
+// The outputs of products, attention and the delta rule are kept, a row for each token, and the
+// logits, a row for each token that was drawn from. All else is cheap to compute again. This is
+// right only where a row gets the same bits in any batch. Both passes run on a sharded graph.
 #pragma once
 
 #include "graph/graph.h"

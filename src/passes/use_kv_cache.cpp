@@ -2,31 +2,57 @@
 
 #include "ops/attention.h"
 #include "ops/sources.h"
+#include "passes/split_stages.h"
 
 namespace treadle {
-
 namespace {
 
 constexpr std::string_view kCachePrefix = "cache.";
 
 }  // namespace
 
-void use_kv_cache(Graph& graph) {
-  std::vector<Node> nodes = graph.take_nodes();
-  graph.scope = {};
-  const Value slots =
-      graph.add(ops::Input(inputs::kCacheSlots, Type(DType::i32, {Dim::symbol(symbols::kTokens)})));
+void use_kv_cache(Graph& graph, const StageLayout& layout) {
+  std::map<std::string, Value> lists;
+  const auto by_token = [&](const std::string& name) {
+    Value& list = lists[name];
+    if (!list)
+      list = graph.add(ops::Input(name, Type(DType::i32, {Dim::symbol(symbols::kTokens)})));
+    return list;
+  };
   int caches = 0;
-  for (Node& node : nodes) {
+  const auto new_cache = [&](DType dtype, const std::string& pool, int64_t width) {
+    const std::string name = std::string(kCachePrefix) + std::to_string(caches++);
+    return graph.add(ops::Input(name, Type(dtype, {Dim::symbol(pool), width})));
+  };
+
+  Values replacements(graph.num_values());
+  std::map<std::tuple<int32_t, int64_t, int>, Value> written;  // By value, window and stage.
+  for (Node& node : graph.take_nodes()) {
+    graph.scope = node.scope;
+    for (Value& input : node.inputs) {
+      if (replacements[input.id]) input = replacements[input.id];
+    }
+    const Types in = graph.types(node.inputs);
+    const LayerState state = node.op->layer_state(in);
     if (node.as<ops::Keys>()) {
-      graph.scope = node.scope;
-      const std::string name = std::string(kCachePrefix) + std::to_string(caches++);
-      const Value cache = graph.add(ops::Input(name, graph.type(node.outputs[0])));
-      node.op = std::make_shared<ops::CacheWrite>();
-      node.inputs = {cache, node.inputs[0], slots};
+      Value& cache = written[{node.inputs[0].id, state.window, stage_of(node.scope, layout)}];
+      if (!cache) {
+        cache = new_cache(in[0].dtype(), for_window(symbols::kKeys, state.window), in[0].width());
+        cache = graph.add(
+            ops::CacheWrite(),
+            {cache, node.inputs[0], by_token(for_window(inputs::kCacheSlots, state.window))});
+      }
+      replacements[node.outputs[0].id] = cache;
+      continue;
+    }
+    if (state.width > 0) {
+      node.inputs.insert(node.inputs.end(),
+                         {new_cache(ops::wide(in[0].dtype()), symbols::kStates, state.width),
+                          by_token(inputs::kStatesFrom), by_token(inputs::kStatesTo)});
     }
     graph.put_back(std::move(node));
   }
+  graph.scope = {};
   graph.verify();
 }
 

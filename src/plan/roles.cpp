@@ -5,6 +5,7 @@
 #include "batch/bins.h"
 #include "batch/symbols.h"
 #include "models/heads.h"
+#include "sampler/cache_slots.h"
 #include "schedule/simulator.h"
 
 namespace treadle {
@@ -137,6 +138,26 @@ double add_update(RankPlan& rank, const Update& update, const Hardware& hardware
   return cost.seconds();
 }
 
+using Slots = std::map<std::string, double>;  // By pool.
+
+// What a completion of `length` tokens holds, with its share of a prompt that `sharers` have.
+Slots slots_of(const SlotBytes& pools, double prompt, double length, double sharers) {
+  Slots slots = {{symbols::kStates, 1 + 1 / sharers}};
+  for (const auto& [window, bytes] : pools.keys) {
+    const double most = window == 0 ? INFINITY : window + PagePool::kPageSlots;
+    slots[for_window(symbols::kKeys, window)] =
+        std::min(length, most) + std::min(prompt, most) / sharers;
+  }
+  return slots;
+}
+
+double cache_bytes(const Program& program, const Slots& slots) {
+  double bytes = 0;
+  for (const CacheInput& cache : program.caches)
+    bytes += cache.slot_bytes() * slots.at(cache.pool());
+  return bytes;
+}
+
 void finish(RolePlan& plan, const Hardware& hardware) {
   double busy = 0;
   for (const RankPlan& rank : plan.ranks) busy += rank.cost.seconds();
@@ -235,34 +256,37 @@ RolePlan plan_sampling(const ModelDefinition& model, const Partition& partition,
   RolePlan plan = empty_plan(model, partition, false);
   const Graph graph = sampling_graph(model, ops::Sample(1, 0, 1));
   std::vector<Program> programs;
-  std::vector<double> slot_bytes;
+  programs.reserve(plan.mesh.pp);
   for (int place = 0; place < plan.mesh.pp; ++place) {
     programs.push_back(compile_decoding(graph, partition, first_rank(plan.mesh, place)));
-    double& bytes = slot_bytes.emplace_back();
-    for (const CacheInput& cache : programs.back().caches) {
-      bytes += cache.type.width() * dtype_bytes(cache.type.dtype());
-    }
   }
 
   // One replica's prompts go through in waves, each as large as its cache and its limit allow.
   const double prompt = workload.mean_length, length = workload.completion_length;
   const double prompts = std::ceil(1.0 * workload.trees / plan.mesh.size(Axis::replicas));
   const double sequences = prompts * workload.completions;
-  const double slots_each = length + prompt / workload.completions;
-  const double affordable = limits.cache_bytes / std::ranges::max(slot_bytes);
+  const SlotBytes pools = SlotBytes::of(model.graph);
+  const Slots each = slots_of(pools, prompt, length, workload.completions);
+  double dearest = 1;
+  for (const Program& program : programs) dearest = std::max(dearest, cache_bytes(program, each));
   const double most =
-      std::clamp(std::floor(affordable / slots_each), 1.0, 1.0 * limits.max_sequences);
+      std::clamp(std::floor(limits.cache_bytes / dearest), 1.0, 1.0 * limits.max_sequences);
   const double waves =
       std::max(std::ceil(sequences / most), std::min(prompts, 1.0 * limits.at_least));
   const double at_once = std::ceil(sequences / waves);
-  const double slots = std::max(at_once * slots_each, prompt + length);
+  Slots slots = slots_of(pools, prompt, length, 1);
+  for (auto& [pool, count] : slots) count = std::max(count, at_once * each.at(pool));
 
   const double prefills =
       std::max(waves, std::ceil(prompts * prompt / workload.micro_batch_tokens));
   const ForestSize one_prompt{prompt, prompt * (workload.weighted_length + 1) / 2, 1};
-  const Sizes prefill = one_prompt.times(prompts / prefills).sizes(1);
+  Sizes prefill = one_prompt.times(prompts / prefills).sizes(1);
   Sizes decode = ForestSize{1, prompt + length / 2, 1}.times(at_once).sizes(1);
-  decode[symbols::kKeys] = static_cast<int64_t>(slots - at_once * length / 2);
+  for (const auto& [pool, count] : slots_of(pools, prompt, length / 2, workload.completions)) {
+    const bool holds_keys = pool != symbols::kStates;
+    prefill[pool] = holds_keys ? prefill.at(symbols::kKeys) : std::llround(prompts / prefills);
+    decode[pool] = std::llround(holds_keys ? at_once * count : at_once);
+  }
 
   // A pass visits the stages in turn, and the next waits for its tokens.
   for (int place = 0; place < plan.mesh.pp; ++place) {
@@ -274,7 +298,7 @@ RolePlan plan_sampling(const ModelDefinition& model, const Partition& partition,
         rank.cost.add(price.cost, passes);
         plan.seconds += passes * price.cost.seconds();
         rank.memory.kv_cache =
-            std::max(rank.memory.kv_cache, slots * slot_bytes[place] + price.peak_bytes);
+            std::max(rank.memory.kv_cache, cache_bytes(programs[place], slots) + price.peak_bytes);
         if (plan.mesh.pp == 1) continue;
         rank.cost.traffic["pp"].bytes += passes * price.sent_bytes;
         plan.seconds += passes * transfer_seconds(price.sent_bytes, plan.mesh, hardware);

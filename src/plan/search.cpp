@@ -92,6 +92,7 @@ class Searcher {
   // domain, and no replica is left without data.
   std::vector<Mesh> meshes(int ranks, bool trains) const {
     const Workload work = job_.update_workload();
+    const bool divides_sequences = flat({.cp = 2}).has_value();
     std::vector<Mesh> found;
     for (int pp : divisors(ranks)) {
       if (pp > job_.model.num_layers) break;
@@ -101,6 +102,7 @@ class Searcher {
           const Mesh mesh{.dp = replicas, .tp = tp, .pp = pp, .ep = ep};
           if (tp > job_.hardware.domain || !could_fit(mesh, trains)) continue;
           for (int cp : divisors(replicas)) {
+            if (cp > 1 && !divides_sequences) break;
             if (replicas / cp <= work.sequences()) found.push_back({replicas / cp, tp, pp, cp, ep});
           }
         }

@@ -58,6 +58,7 @@ Executor::Executor(Graph graph, const Backend& backend, const Bindings& bindings
       step.bound = lookup(bindings.sinks, sink->key, node);
     } else if (has_kernel(node)) {
       step.kernel = backend.find(node.op->name());
+      step.window = node.op->layer_state(graph_->types(node.inputs)).window;
     }
   }
   for (const auto& [name, value] : graph_->results()) users[value.id].push_back(kResult);
@@ -110,8 +111,9 @@ void Executor::run_step(const Step& step, Frame& frame) const {
   c10::SmallVector<OutputSlot, 4> out(step.outputs.begin(), step.outputs.end());
   for (size_t i = 0; i < out.size(); ++i) out[i].shape = step.types[i].shape(frame.sizes_);
 
-  if (step.kernel) {
-    step.kernel({*node.op, *backend_, *arena_, frame.feed_->layout, in, out, frame.layout_cache_});
+  if (step.kernel.run) {
+    step.kernel({*node.op, *backend_, *arena_, frame.feed_->layout_for(step.window), in, out,
+                 frame.layout_caches_[step.window]});
   } else if (const auto* op = step.bound.defined() ? nullptr : node.as<ops::Collective>()) {
     return frame.in_flight_.push_back({&node, start_collective(*op, in, out, world_, *arena_)});
   } else {
@@ -129,7 +131,9 @@ Frame Executor::start(const Feed& feed) const {
   frame.feed_ = &feed;
   frame.sizes_ = feed.sizes;
   frame.values_.resize(graph_->num_values());
-  if (feed.key_table) frame.layout_cache_.get<KeyTable>([&] { return *feed.key_table; });
+  for (const auto& entry : feed.key_tables) {
+    frame.layout_caches_[entry.first].get<KeyTable>([&] { return entry.second; });
+  }
   return frame;
 }
 

@@ -36,7 +36,7 @@ class Frame {
   Sizes sizes_;
   std::vector<Tensor> values_;
   std::vector<InFlight> in_flight_;
-  LayoutCache layout_cache_;
+  std::map<int64_t, LayoutCache> layout_caches_;  // By window.
   size_t next_ = 0;
 };
 
@@ -64,8 +64,9 @@ class Executor {
  private:
   struct Step {
     const Node* node = nullptr;
-    Kernel kernel = nullptr;  // Null for the ops that the executor serves itself.
-    Tensor bound;             // The parameter or sink.
+    Kernel kernel;  // Empty for the ops that the executor serves itself.
+    Tensor bound;   // The parameter or sink.
+    int64_t window = 0;
     Types types;
     std::vector<OutputSlot> outputs;
     Values last_uses;

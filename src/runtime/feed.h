@@ -11,7 +11,15 @@ struct Feed {
   TensorMap inputs;  // On the host, or on the device already.
   Sizes sizes;
   AttentionLayout layout;
-  std::optional<KeyTable> key_table;  // The layout's, if it must lie in a certain place.
+  // In decoding, by window: the layout of the layers whose keys have a pool of their own.
+  std::map<int64_t, AttentionLayout> window_layouts;
+  // By window, where the layouts' tables must lie in a certain place.
+  std::map<int64_t, KeyTable> key_tables;
+
+  const AttentionLayout& layout_for(int64_t window) const {
+    const auto own = window_layouts.find(window);
+    return own == window_layouts.end() ? layout : own->second;
+  }
 
   void set_targets(const Targets& targets, const std::string& prefix = "");
 };

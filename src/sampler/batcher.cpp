@@ -8,45 +8,43 @@
 namespace treadle {
 
 Batcher::Batcher(std::vector<Tokens> prompts, SamplingOptions options, int64_t position_limit,
-                 int64_t affordable_slots, int64_t index_step)
+                 const SlotBytes& slot_bytes, double cache_bytes, int64_t index_step)
     : prompts_(std::move(prompts)),
       options_(std::move(options)),
       position_limit_(position_limit),
       index_step_(index_step),
-      cache_pages_(count_cache_pages(affordable_slots)),
-      pool_(cache_pages_) {}
+      cache_(slot_bytes, cache_bytes, all_needs()) {}
 
 int64_t Batcher::max_tokens_after(const Tokens& prompt) const {
   return std::min(options_.max_tokens, position_limit_ - std::ssize(prompt));
 }
 
-int64_t Batcher::count_cache_pages(int64_t affordable_slots) const {
-  const int64_t affordable = affordable_slots / PagePool::kPageSlots;
-  int64_t all = 0, least = 0;
-  for (const Tokens& prompt : prompts_) {
-    const int64_t own = PagePool::pages_for(std::ssize(prompt));
-    const int64_t each = completion_pages(max_tokens_after(prompt));
-    all = std::min(affordable, all + own + options_.n * each);
-    least = std::max(least, own + each);
-  }
-  return std::max(least, all);
+// A completion's last token is never fed back, so it needs no slot.
+CacheSlots::GroupNeed Batcher::need_of(const Tokens& prompt) const {
+  return {{std::ssize(prompt), options_.micro_batch_tokens},
+          {max_tokens_after(prompt) - 1, 1},
+          options_.n};
+}
+
+std::vector<CacheSlots::GroupNeed> Batcher::all_needs() const {
+  std::vector<CacheSlots::GroupNeed> needs;
+  needs.reserve(prompts_.size());
+  for (const Tokens& prompt : prompts_) needs.push_back(need_of(prompt));
+  return needs;
 }
 
 // Older groups' completions start first. A group enters with one running, so it can always finish.
 void Batcher::admit() {
   const int64_t max_running = std::min(options_.max_sequences, options_.micro_batch_tokens);
-  const auto start_one = [&](ActiveGroup& active, int64_t extra_pages) {
-    if (running_ == max_running ||
-        !pool_.promise(completion_pages(active.max_tokens) + extra_pages)) {
-      return false;
-    }
+  const auto start_one = [&](ActiveGroup& active, CacheSlots::Need prompt) {
+    if (running_ == max_running || !cache_.promise({active.need.completion, prompt})) return false;
     ++active.running;
     ++running_;
     return true;
   };
   const auto start_waiting = [&](ActiveGroup& active) {
     while (active.running < active.unfinished) {
-      if (!start_one(active, 0)) return false;
+      if (!start_one(active, {})) return false;
     }
     return true;
   };
@@ -54,8 +52,9 @@ void Batcher::admit() {
   if (!std::ranges::all_of(active_, start_waiting)) return;
   while (next_prompt_ < prompts_.size()) {
     Tokens& prompt = prompts_[next_prompt_];
-    ActiveGroup active{.max_tokens = max_tokens_after(prompt), .unfinished = options_.n};
-    if (!start_one(active, PagePool::pages_for(std::ssize(prompt)))) return;
+    ActiveGroup active{
+        .max_tokens = max_tokens_after(prompt), .need = need_of(prompt), .unfinished = options_.n};
+    if (!start_one(active, active.need.prompt)) return;
     active.group = {std::move(prompt), std::vector<Completion>(options_.n),
                     options_.first_index + index_step_ * static_cast<int64_t>(next_prompt_++)};
     active.sequences.resize(options_.n);
@@ -78,39 +77,29 @@ void Batcher::add_decode(ActiveGroup& active, DecodeBatch& batch) {
     if (sequence.done) continue;
     --left;
     const Tokens& ids = active.group.completions[member].ids;
-    const int64_t length = std::ssize(ids);
-    sequence.pages.grow(pool_, length);
-
-    AttentionSegment segment{{static_cast<int32_t>(batch.tokens.size()), 1}, {}};
-    active.prompt_pages.append_ranges(active.prefilled, segment.keys);
-    sequence.pages.append_ranges(length, segment.keys);
-    batch.layout.push_back(std::move(segment));
+    cache_.add_segment({static_cast<int32_t>(batch.tokens.size()), 1}, &active.prompt,
+                       sequence.held, batch);
     batch.tokens.push_back(ids.back());
     routes_.push_back(&sequence.routing);
-    batch.positions.push_back(static_cast<int32_t>(active.prefilled + length - 1));
-    batch.slots.push_back(sequence.pages.slot(length - 1));
+    batch.positions.push_back(static_cast<int32_t>(active.prompt.length + sequence.held.length));
     add_draw(active, member, batch);
   }
 }
 
 void Batcher::add_prefill(ActiveGroup& active, DecodeBatch& batch) {
   const Tokens& prompt = active.group.prompt;
-  active.prefilling = std::min(std::ssize(prompt) - active.prefilled,
+  active.prefilling = std::min(std::ssize(prompt) - active.prompt.length,
                                options_.micro_batch_tokens - std::ssize(batch.tokens));
   if (active.prefilling == 0) return;
   batch.has_prefill = true;
-  const int64_t end = active.prefilled + active.prefilling;
-  active.prompt_pages.grow(pool_, end);
-
-  AttentionSegment segment{
-      {static_cast<int32_t>(batch.tokens.size()), static_cast<int32_t>(active.prefilling)}, {}};
-  active.prompt_pages.append_ranges(end, segment.keys);
-  batch.layout.push_back(std::move(segment));
-  for (int64_t position = active.prefilled; position < end; ++position) {
+  const int64_t end = active.prompt.length + active.prefilling;
+  cache_.add_segment(
+      {static_cast<int32_t>(batch.tokens.size()), static_cast<int32_t>(active.prefilling)}, nullptr,
+      active.prompt, batch);
+  for (int64_t position = active.prompt.length; position < end; ++position) {
     batch.tokens.push_back(prompt[position]);
     routes_.push_back(&active.group.routing);
     batch.positions.push_back(static_cast<int32_t>(position));
-    batch.slots.push_back(active.prompt_pages.slot(position));
   }
   if (end < std::ssize(prompt)) return;
   for (int64_t member = 0; member < options_.n; ++member) add_draw(active, member, batch);
@@ -121,21 +110,31 @@ DecodeBatch Batcher::next_batch() {
   drawing_.clear();
   routes_.clear();
   DecodeBatch batch;
+  cache_.begin(batch);
   for (ActiveGroup& active : active_) {
-    if (active.prefilled == std::ssize(active.group.prompt)) add_decode(active, batch);
+    if (active.prompt.length == std::ssize(active.group.prompt)) add_decode(active, batch);
   }
   for (ActiveGroup& active : active_) add_prefill(active, batch);
   return batch;
 }
 
+// A prompt that is whole needs no more of a window's cache than the window.
+void Batcher::end_prefill_pass(ActiveGroup& active) {
+  cache_.advance(active.prompt, std::exchange(active.prefilling, 0));
+  if (active.prompt.length < active.need.prompt.tokens) return;
+  cache_.withdraw(active.need.prompt);
+  active.need.prompt.at_once = 0;
+  cache_.promise({active.need.prompt});
+}
+
 void Batcher::finish(ActiveGroup& active, int64_t member, FinishReason reason) {
   active.group.completions[member].finish_reason = reason;
   active.sequences[member].done = true;
-  active.sequences[member].pages.release(pool_);
+  cache_.release(active.sequences[member].held);
   if (active.running > --active.unfinished) {
     --active.running;
     --running_;
-    pool_.withdraw(completion_pages(active.max_tokens));
+    cache_.withdraw(active.need.completion);
   }
 }
 
@@ -147,6 +146,7 @@ void Batcher::accept(std::span<const int32_t> tokens, std::span<const float> log
   for (size_t i = 0; i < drawing_.size(); ++i) {
     const auto [active, member] = drawing_[i];
     Completion& completion = active->group.completions[member];
+    if (!completion.ids.empty()) cache_.advance(active->sequences[member].held, 1);
     completion.ids.push_back(tokens[i]);
     completion.logprobs.push_back(logprobs[i]);
     completion.entropy.push_back(entropy[i]);
@@ -159,13 +159,13 @@ void Batcher::accept(std::span<const int32_t> tokens, std::span<const float> log
   drawing_.clear();
 
   for (auto active = active_.begin(); active != active_.end();) {
-    active->prefilled += std::exchange(active->prefilling, 0);
+    if (active->prefilling > 0) end_prefill_pass(*active);
     if (active->unfinished > 0) {
       ++active;
       continue;
     }
-    active->prompt_pages.release(pool_);
-    pool_.withdraw(PagePool::pages_for(active->prefilled));
+    cache_.release(active->prompt);
+    cache_.withdraw(active->need.prompt);
     for (const Sequence& sequence : active->sequences) {
       std::ranges::copy(sequence.routing, std::back_inserter(active->group.routing));
     }

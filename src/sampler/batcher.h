@@ -6,17 +6,15 @@
 #include <span>
 
 #include "batch/rows.h"
-#include "sampler/pages.h"
+#include "sampler/cache_slots.h"
 #include "sampler/sampling_options.h"
 
 namespace treadle {
 
 // One pass: a token from each running completion, then as much of the waiting prompts as fits.
-struct DecodeBatch {
+struct DecodeBatch : PassSlots {
   Tokens tokens;
   std::vector<int32_t> positions;
-  std::vector<int32_t> slots;
-  AttentionLayout layout;
   Targets draws;  // Their ids mean nothing.
   std::vector<double> uniforms;
   bool has_prefill = false;
@@ -28,10 +26,10 @@ class Batcher {
   // No sequence grows beyond `position_limit`, which every prompt must leave room below. The
   // prompts' indices are `index_step` apart.
   Batcher(std::vector<Tokens> prompts, SamplingOptions options, int64_t position_limit,
-          int64_t affordable_slots, int64_t index_step = 1);
+          const SlotBytes& slot_bytes, double cache_bytes, int64_t index_step = 1);
 
-  // The size that the cache must have.
-  int64_t cache_slots() const { return cache_pages_ * PagePool::kPageSlots; }
+  // The rows that the caches must have, by symbol.
+  Sizes cache_sizes() const { return cache_.sizes(); }
   bool has_work() const { return !active_.empty() || next_prompt_ < prompts_.size(); }
 
   // Until `accept` is called it may be asked again, as after a cancelled pass.
@@ -44,7 +42,7 @@ class Batcher {
 
  private:
   struct Sequence {
-    PageList pages;
+    CacheSlots::Holding held;
     bool done = false;
     std::vector<int16_t> routing;
   };
@@ -52,8 +50,8 @@ class Batcher {
   struct ActiveGroup {
     Group group;
     int64_t max_tokens = 0;
-    PageList prompt_pages;
-    int64_t prefilled = 0;
+    CacheSlots::GroupNeed need;
+    CacheSlots::Holding prompt;
     int64_t prefilling = 0;  // Prompt tokens in the last batch.
     std::vector<Sequence> sequences;
     int64_t unfinished = 0;
@@ -61,24 +59,21 @@ class Batcher {
   };
 
   int64_t max_tokens_after(const Tokens& prompt) const;
-  // The last token is never fed back, so it needs no slot.
-  static int64_t completion_pages(int64_t max_tokens) {
-    return PagePool::pages_for(max_tokens - 1);
-  }
-  int64_t count_cache_pages(int64_t affordable_slots) const;
+  CacheSlots::GroupNeed need_of(const Tokens& prompt) const;
+  std::vector<CacheSlots::GroupNeed> all_needs() const;
 
   void admit();
   void add_decode(ActiveGroup& active, DecodeBatch& batch);
   void add_prefill(ActiveGroup& active, DecodeBatch& batch);
   void add_draw(ActiveGroup& active, int64_t member, DecodeBatch& batch);
+  void end_prefill_pass(ActiveGroup& active);
   void finish(ActiveGroup& active, int64_t member, FinishReason reason);
 
   std::vector<Tokens> prompts_;
   SamplingOptions options_;
   int64_t position_limit_;
   int64_t index_step_;
-  int64_t cache_pages_;
-  PagePool pool_;
+  CacheSlots cache_;
   size_t next_prompt_ = 0;
   int64_t running_ = 0;
   std::list<ActiveGroup> active_;

@@ -16,15 +16,23 @@ int64_t bucket_size(uint64_t count, uint64_t least) {
   return static_cast<int64_t>(std::bit_ceil(std::max(count, least)));
 }
 
-void pad(DecodeBatch& batch, int64_t rows, int32_t spare_slot) {
+void pad(DecodeBatch& batch, int64_t rows, const Sizes& cache_sizes) {
+  const auto spare = [&](const std::string& pool) {
+    return static_cast<int32_t>(cache_sizes.at(pool) - 1);
+  };
   for (auto row = static_cast<int32_t>(batch.tokens.size()); row < rows; ++row) {
     batch.tokens.push_back(0);
     batch.positions.push_back(0);
-    batch.slots.push_back(spare_slot);
-    batch.layout.push_back({{row, 1}, {{spare_slot, 1}}});
+    for (auto& [window, keys] : batch.keys) {
+      keys.slots.push_back(spare(for_window(symbols::kKeys, window)));
+      keys.layout.push_back({{row, 1}, {{keys.slots.back(), 1}}});
+    }
     batch.draws.add(row, 0);
     batch.uniforms.push_back(0);
   }
+  if (batch.states_to.empty()) return;
+  batch.states_from.resize(rows, -1);
+  batch.states_to.resize(rows, spare(symbols::kStates));
 }
 
 // Elsewhere ATen's grouped product reads its offsets on the host.
@@ -40,10 +48,14 @@ bool can_replay_experts(const Executor& executor) {
 void feed_decoding(Feed& feed, DecodeBatch& batch) {
   feed.inputs[inputs::kTokens] = to_tensor(batch.tokens);
   feed.inputs[inputs::kPositions] = to_tensor(batch.positions);
-  feed.inputs[inputs::kCacheSlots] = to_tensor(batch.slots);
+  feed.inputs[inputs::kStatesFrom] = to_tensor(batch.states_from);
+  feed.inputs[inputs::kStatesTo] = to_tensor(batch.states_to);
   feed.inputs["uniforms"] = to_tensor(batch.uniforms);
   feed.sizes[symbols::kTokens] = std::ssize(batch.tokens);
-  feed.layout = std::move(batch.layout);
+  for (auto& [window, keys] : batch.keys) {
+    feed.inputs[for_window(inputs::kCacheSlots, window)] = to_tensor(keys.slots);
+    (window == 0 ? feed.layout : feed.window_layouts[window]) = std::move(keys.layout);
+  }
   feed.set_targets(batch.draws);
 }
 
@@ -53,16 +65,26 @@ FixedSteps::FixedSteps(const Executor& executor, Feed caches)
       recorder_(CudaGraphRecorder::make(executor.device())),
       records_(recorder_ && can_replay_experts(executor)) {}
 
-FixedSteps::Bucket& FixedSteps::bucket_for(int64_t rows, int64_t max_keys) {
-  Bucket& bucket = buckets_[{rows, max_keys}];
-  if (!bucket.feed.key_table) {
-    bucket.feed = caches_;
-    bucket.feed.key_table = KeyTable::for_decoding(rows, max_keys, executor_->device());
+FixedSteps::Bucket& FixedSteps::bucket_for(const DecodeBatch& batch) {
+  const int64_t rows = std::ssize(batch.tokens);
+  const int64_t max_keys = bucket_size(std::ranges::max(batch.positions) + 1, kLeastKeys);
+  const auto [entry, is_new] = buckets_.try_emplace({rows, max_keys});
+  Feed& feed = entry->second.feed;
+  if (is_new) {
+    feed = caches_;
+    for (const auto& [window, keys] : batch.keys) {
+      feed.key_tables[window] = KeyTable::for_decoding(
+          rows, window == 0 ? max_keys : std::min(max_keys, window), executor_->device());
+    }
   }
-  return bucket;
+  return entry->second;
 }
 
 void FixedSteps::record(Bucket& bucket) {
+  // A step is taken only once: until it is replayed, it leaves its recurrent states in the spare
+  // slot.
+  const Tensor states_to = bucket.feed.inputs.at(inputs::kStatesTo), meant = states_to.clone();
+  if (states_to.numel() > 0) states_to.fill_(caches_.sizes.at(symbols::kStates) - 1);
   try {
     bucket.replay = recorder_->record([&] { executor_->run(bucket.feed); },
                                       [&] {
@@ -78,12 +100,13 @@ void FixedSteps::record(Bucket& bucket) {
                      first_line(error)));
     records_ = false;
   }
+  states_to.copy_(meant);
 }
 
 TensorMap FixedSteps::run(DecodeBatch batch) {
-  const int64_t samples = std::ssize(batch.tokens), rows = bucket_size(samples, kLeastRows);
-  Bucket& bucket = bucket_for(rows, bucket_size(std::ranges::max(batch.positions) + 1, kLeastKeys));
-  pad(batch, rows, static_cast<int32_t>(caches_.sizes.at(symbols::kKeys) - 1));
+  const int64_t samples = std::ssize(batch.tokens);
+  pad(batch, bucket_size(samples, kLeastRows), caches_.sizes);
+  Bucket& bucket = bucket_for(batch);
 
   Feed now;
   feed_decoding(now, batch);
@@ -95,8 +118,9 @@ TensorMap FixedSteps::run(DecodeBatch batch) {
     }
   }
   bucket.feed.sizes.merge(now.sizes);
-  bucket.feed.key_table->refill(now.layout);
+  for (const auto& [window, table] : bucket.feed.key_tables) table.refill(now.layout_for(window));
   bucket.feed.layout = std::move(now.layout);
+  bucket.feed.window_layouts = std::move(now.window_layouts);
 
   if (records_ && !bucket.replay) record(bucket);
   if (bucket.replay) {

@@ -12,7 +12,7 @@ namespace treadle {
 // padding is a sequence of one token, whose key lies in a spare slot of the cache.
 class FixedSteps {
  public:
-  // `caches` holds the KV cache, whose last slot is the spare one. The executor must outlive it.
+  // `caches` holds the caches, whose last slots are the spare ones. The executor must outlive it.
   FixedSteps(const Executor& executor, Feed caches);
 
   static bool takes(const DecodeBatch& batch) {
@@ -30,7 +30,7 @@ class FixedSteps {
     CudaGraphRecorder::Work replay;
   };
 
-  Bucket& bucket_for(int64_t rows, int64_t max_keys);
+  Bucket& bucket_for(const DecodeBatch& batch);
   void record(Bucket& bucket);
 
   const Executor* executor_;

@@ -4,23 +4,19 @@
 
 namespace treadle {
 
-bool PagePool::promise(int64_t pages) {
-  if (pages > unpromised_) return false;
-  unpromised_ -= pages;
-  return true;
-}
-
 int32_t PagePool::take() {
   return returned_.empty() ? never_used_++ : returned_.extract(returned_.begin()).value();
 }
 
-void PageList::grow(PagePool& pool, int64_t slots) {
-  while (std::ssize(pages_) < PagePool::pages_for(slots)) pages_.push_back(pool.take());
+void PageList::cover(PagePool& pool, int64_t begin, int64_t end) {
+  while (released_ < std::min(begin / PagePool::kPageSlots, std::ssize(pages_))) {
+    pool.give_back(pages_[released_++]);
+  }
+  while (std::ssize(pages_) < PagePool::pages_for(end)) pages_.push_back(pool.take());
 }
 
 void PageList::release(PagePool& pool) {
-  for (int32_t page : pages_) pool.give_back(page);
-  pages_.clear();
+  for (; released_ < std::ssize(pages_); ++released_) pool.give_back(pages_[released_]);
 }
 
 int32_t PageList::slot(int64_t index) const {
@@ -28,15 +24,16 @@ int32_t PageList::slot(int64_t index) const {
          static_cast<int32_t>(index % PagePool::kPageSlots);
 }
 
-void PageList::append_ranges(int64_t slots, std::vector<RowRange>& ranges) const {
-  for (int64_t first = 0; first < slots; first += PagePool::kPageSlots) {
-    const auto length =
-        static_cast<int32_t>(std::min<int64_t>(PagePool::kPageSlots, slots - first));
-    if (first > 0 && ranges.back().end() == slot(first)) {
+void PageList::append_ranges(int64_t begin, int64_t end, std::vector<RowRange>& ranges) const {
+  for (int64_t first = begin; first < end;) {
+    const auto length = static_cast<int32_t>(
+        std::min(PagePool::kPageSlots - first % PagePool::kPageSlots, end - first));
+    if (first > begin && ranges.back().end() == slot(first)) {
       ranges.back().length += length;
     } else {
       ranges.push_back({slot(first), length});
     }
+    first += length;
   }
 }
 

@@ -37,6 +37,22 @@ int64_t default_cache_bytes(Device device) {
   return device.is_cuda() ? static_cast<int64_t>(total_memory(device) / 4) : int64_t{2} << 30;
 }
 
+// Every rank must come to the same numbers of slots, so each takes the dearest and the least room.
+std::pair<SlotBytes, double> agree_on_cache(const Model& model, std::span<const CacheInput> caches,
+                                            int64_t cache_bytes) {
+  SlotBytes slot_bytes = SlotBytes::of(model.definition().graph);
+  const std::map<std::string, double*> pools = slot_bytes.by_symbol();
+  for (const CacheInput& cache : caches) *pools.at(cache.pool()) += cache.slot_bytes();
+  std::vector<double> own = {-static_cast<double>(cache_bytes)};
+  for (const auto& [symbol, bytes] : pools) own.push_back(*bytes);
+  const Tensor agreed =
+      model.placement().reduce(to_tensor(own), "sizing the KV cache", Reducer::max);
+  const double* next = agreed.data_ptr<double>();
+  const double room = -*next;
+  for (const auto& [symbol, bytes] : pools) *bytes = *++next;
+  return {slot_bytes, room};
+}
+
 // One pass's results for one replica, as views of a list of integers. One rank fills each element
 // and the others leave it at zero, so that a sum over the ranks carries its bits to all.
 struct Drawn {
@@ -87,16 +103,9 @@ Rollout::Rollout(std::shared_ptr<Model> model, std::vector<Tokens> prompts,
       compile_decoding(std::move(graph), placement.partition, placement.rank, recorder_.nodes());
   runner_ = std::make_unique<Runner>(std::move(program.stages), model_->run_context());
 
-  int64_t slot_bytes = 0;
-  for (const CacheInput& cache : program.caches) {
-    slot_bytes += cache.type.width() * dtype_bytes(cache.type.dtype());
-  }
-  // Every rank must come to the same number of slots.
-  const int64_t cache_bytes = options.cache_bytes.value_or(default_cache_bytes(model_->device()));
-  const int64_t own_slots = std::min(cache_bytes / std::max<int64_t>(slot_bytes, 1), kMaxSlots);
-  const int64_t affordable =
-      -placement.reduce(at::full({1}, -own_slots, at::kLong), "sizing the KV cache", Reducer::max)
-           .item<int64_t>();
+  const auto [slot_bytes, cache_bytes] = agree_on_cache(
+      *model_, program.caches, options.cache_bytes.value_or(default_cache_bytes(model_->device())));
+  has_states_ = slot_bytes.state.has_value();
   const int replicas = placement.mesh().size(Axis::replicas);
   for (int replica = 0; replica < replicas; ++replica) {
     std::vector<Tokens> own;
@@ -105,15 +114,19 @@ Rollout::Rollout(std::shared_ptr<Model> model, std::vector<Tokens> prompts,
     SamplingOptions own_options = options;
     own_options.first_index += replica;
     batchers_.emplace_back(std::move(own), own_options,
-                           definition.position_limit.value_or(kMaxSlots), affordable, replicas);
+                           definition.position_limit.value_or(kMaxSlots), slot_bytes, cache_bytes,
+                           replicas);
   }
 
   const Executor* lone = model_->backend().is_for_devices() ? runner_->lone_executor() : nullptr;
-  const int64_t slots = batchers_[placement.index(Axis::replicas)].cache_slots() + (lone ? 1 : 0);
-  require_memory(static_cast<double>(slots) * slot_bytes,
+  feed_.sizes = batchers_[placement.index(Axis::replicas)].cache_sizes();
+  for (auto& [symbol, slots] : feed_.sizes) slots += lone ? 1 : 0;
+  double bytes = 0;
+  for (const CacheInput& cache : program.caches)
+    bytes += feed_.sizes.at(cache.pool()) * cache.slot_bytes();
+  require_memory(bytes,
                  fmt::format("the KV cache for completions of {} tokens", options.max_tokens),
                  model_->device());
-  feed_.sizes[symbols::kKeys] = slots;
   for (const CacheInput& cache : program.caches) {
     feed_.inputs[cache.name] =
         Arena::shared(model_->device())
@@ -125,6 +138,9 @@ Rollout::Rollout(std::shared_ptr<Model> model, std::vector<Tokens> prompts,
 void Rollout::run_batch() {
   if (model_->revision != revision_) {
     throw InputError("the weights changed while sampling; finish the rollout before optim_step");
+  }
+  if (spoiled_) {
+    throw InputError("sampling was interrupted, and recurrent layers cannot go back; sample anew");
   }
   const double began = monotonic_seconds();
   const RankPlacement& placement = model_->placement();
@@ -144,13 +160,14 @@ void Rollout::run_batch() {
   const auto take = [&](size_t, const TensorMap& results) {
     if (placement.counts_results()) drawn_by(own).fill(results);
   };
+  spoiled_ = has_states_;
   if (fixed_steps_ && FixedSteps::takes(batch)) {
     if (model_->cancel) throw Cancelled();
     take(0, fixed_steps_->run(batch));
     replayed_steps_ = fixed_steps_->replays();
   } else {
     feed_decoding(feed_, batch);
-    recorder_.feed(feed_, batch.tokens, batch.slots, batch.draws);
+    recorder_.feed(feed_, batch.tokens, batch.keys.at(0).slots, batch.draws);
     const Feed* const feed = &feed_;
     runner_->run(std::span(&feed, 1), {take});
   }
@@ -168,6 +185,7 @@ void Rollout::run_batch() {
     batchers_[replica].accept(elements<int32_t>(drawn.tokens), logprobs,
                               elements<float>(drawn.entropy), elements<int32_t>(drawn.routing));
   }
+  spoiled_ = false;
   if (std::ranges::none_of(batches, &DecodeBatch::has_prefill))
     decode_seconds_ += monotonic_seconds() - began;
 }

@@ -40,6 +40,8 @@ class Rollout {
   std::deque<Batcher> batchers_;  // By replica.
   std::unique_ptr<Runner> runner_;
   Feed feed_;  // Holds the cache.
+  bool has_states_ = false;
+  bool spoiled_ = false;  // Whether a pass has changed some recurrent states, and not ended.
   std::unique_ptr<FixedSteps> fixed_steps_;
   Recorder recorder_;
   double decode_seconds_ = 0;

@@ -13,6 +13,7 @@
 #include "ops/losses.h"
 #include "ops/low_rank.h"
 #include "ops/norm.h"
+#include "ops/recurrent.h"
 #include "ops/rope.h"
 #include "ops/sources.h"
 #include "passes/differentiate.h"
@@ -41,6 +42,7 @@ class SampleMaker {
     add_products();
     add_attention();
     add_latent_attention();
+    add_recurrent();
     add_experts();
     add_head();
     add_losses();
@@ -109,14 +111,22 @@ class SampleMaker {
     add(ops::ScatterAdd(7, /*frozen_row=*/2), {x, ids(t_, 7)}, {});
     add(ops::CacheWrite(), {normal({2 * t_, 3 * d}), x, at::arange(t_, at::kInt).flip(0) * 2}, {});
     for (auto f : {ops::Nonlinearity::silu, ops::Nonlinearity::gelu, ops::Nonlinearity::gelu_tanh,
-                   ops::Nonlinearity::relu}) {
+                   ops::Nonlinearity::relu, ops::Nonlinearity::sigmoid}) {
       add(ops::Activation(f), {x * 3}, {0});
       add(ops::Activation(f), {x * 3, y}, {0, 1});
     }
+    for (const Tensor& factor : {y, wide_normal({t_, 1}), wide_normal({1})})
+      add(ops::Multiply(), {x, factor}, {0, 1});
+    add(ops::SoftCap(2), {wide_normal({t_, d}, 2)}, {});
+    add(ops::ClampedSwiglu(1.7, 2.001), {x * 2}, {0});
     add(ops::Norm(1e-5, false), {x, wide_normal({3 * d})}, {0, 1});
     add(ops::Norm(1e-5, false), {x, wide_normal({d})}, {0, 1});
     add(ops::Norm(1e-5, true), {x + 2, wide_normal({3 * d}), wide_normal({3 * d})}, {0, 1, 2});
-    add(ops::RopeTable({1, 0.1F, 0.003F}, 1.2, ops::wide(dtype_)), {ids(t_, 100000)}, {});
+    ops::RopeTable table({1, 0.1F, 0.003F}, 1.2, ops::wide(dtype_));
+    add(table, {ids(t_, 100000)}, {});
+    table.boost = 0.1;
+    table.boost_period = 8192;
+    add(table, {ids(t_, 100000)}, {});
     add(ops::Rope(d), {x, wide_normal({t_, d})}, {0});
     add(ops::Rope(d, /*offset=*/2, /*interleaved=*/true), {x, wide_normal({t_, d - 4})}, {0});
   }
@@ -145,7 +155,25 @@ class SampleMaker {
       add(ops::Attention(d, 1 / std::sqrt(d)),
           {normal({t_, heads * d}), normal({t_, kv_heads * d}), normal({t_, kv_heads * d})},
           {0, 1, 2});
+      std::vector<Tensor> inputs = samples.back().inputs;
+      add(ops::Attention(d, 1 / std::sqrt(d), /*window=*/size(1, 30)), inputs, {0, 1, 2});
+      inputs.push_back(wide_normal({heads}, 2));
+      add(ops::Attention(d, 1 / std::sqrt(d), heads == kv_heads ? 0 : 9), inputs, {0, 1, 2, 3});
     }
+  }
+
+  void add_recurrent() {
+    const int64_t channels = size(1, 70), heads = 4, key_dim = size(2, 20), value_dim = size(1, 70);
+    const Tensor x = normal({t_, channels}), g = -wide_normal({t_, heads}).abs();
+    const std::vector<Tensor> conv = {x, normal({channels, 4}), wide_normal({channels})};
+    const std::vector<Tensor> rule = {
+        normal({t_, 2 * key_dim}), normal({t_, 2 * key_dim}, 0.7 / std::sqrt(key_dim)),
+        normal({t_, heads * value_dim}), g, wide_normal({t_, heads}).sigmoid()};
+    add(ops::ShortConv(), {x, normal({channels, 2})}, {0, 1});
+    add(ops::ShortConv(), conv, {0, 1, 2});
+    add(ops::LogDecay(), {wide_normal({t_, heads}, 4), wide_normal({heads}), wide_normal({heads})},
+        {0, 1, 2});
+    add(ops::DeltaRule(key_dim), rule, {0, 1, 2, 3, 4});
   }
 
   // What an earlier op of the same layer would give.
@@ -190,6 +218,7 @@ class SampleMaker {
     const Tensor routed = normal({kChosen * t_, size(1, 70)});
     add(ops::GroupedLinear(),
         {routed, normal({kExperts, size(1, 50), routed.size(1)}, 0.2), offsets}, {0, 1});
+    add(ops::GroupedBias(), {routed, normal({kExperts, routed.size(1)}), offsets}, {0, 1});
     add(ops::Combine(), {routed, wide_normal({t_, kChosen}), places}, {0, 1});
   }
 
@@ -202,6 +231,8 @@ class SampleMaker {
         {normal({rows, d}), normal({vocab, d}, 0.3), std::get<0>(ids(targets, rows).sort()),
          ids(targets, vocab)},
         {0, 1});
+    head.soft_cap = 1.5;
+    add(head, samples.back().inputs, {0, 1});
 
     const Tensor logits = wide_normal({rows, vocab}, 2);
     const Tensor uniforms = at::empty({targets}, at::kDouble).uniform_(0, 1, generator_);
@@ -281,6 +312,9 @@ class SampleMaker {
           {normal({queries, 4 * d}), normal({keys, kv_heads * d}), normal({keys, kv_heads * d})},
           {0, 1, 2});
     }
+    std::vector<Tensor> inputs = samples.back().inputs;
+    inputs.push_back(wide_normal({4}));
+    add(ops::Attention(64, 0.125, /*window=*/24), inputs, {0, 1, 2, 3});
     // Small integers, whose sums are exact in any order.
     constexpr int64_t kHeads = 16, kWidth = 576, kIndexHeads = 32, kIndexWidth = 128;
     std::vector<Tensor> indexer = {normal({queries, kIndexHeads * kIndexWidth}).round(),

@@ -1,12 +1,21 @@
 #include "train/trainer.h"
 
 #include "base/settings.h"
+#include "models/heads.h"
+#include "passes/remove_dead_nodes.h"
 #include "train/grpo_inputs.h"
 
 namespace treadle {
 namespace {
 
 constexpr const char* kOptimizerFile = "optimizer.safetensors";
+
+// Whether the way to the logits gives a row the same bits in any batch.
+bool computes_rows_alike(const Model& model) {
+  Graph graph = sampling_graph(model.definition(), ops::Sample(1, 0, 1));
+  remove_dead_nodes(graph);
+  return model.backend().is_invariant(graph);
+}
 
 }  // namespace
 
@@ -40,7 +49,8 @@ Trainer::Trainer(std::shared_ptr<Model> model, const TrainerOptions& options)
     : model_(std::move(model)),
       options_(options),
       optimizer_(model_, options.optimizer),
-      routers_(find_routers(model_->definition().graph, model_->definition().num_layers)) {
+      routers_(find_routers(model_->definition().graph, model_->definition().num_layers)),
+      is_invariant_(computes_rows_alike(*model_)) {
   require_positive("micro_batch_tokens", options.micro_batch_tokens);
   require_not_negative("keep_bytes", options.keep_bytes);
 }
@@ -75,7 +85,7 @@ Coverage Trainer::coverage() const {
 
 bool Trainer::can_keep_activations() const {
   return options_.keep_bytes > 0 && options_.recompute == Recompute::none &&
-         model_->placement().everyone.size() == 1 && model_->backend().is_invariant() &&
+         model_->placement().everyone.size() == 1 && is_invariant_ &&
          coverage() == Coverage::targets && !compiled_->replays;
 }
 

@@ -146,6 +146,7 @@ class Trainer {
   TrainerOptions options_;
   Optimizer optimizer_;
   Routers routers_;
+  bool is_invariant_;
   std::shared_ptr<KeptActivations> kept_;
   std::unique_ptr<Compiled> compiled_;
   Pending pending_;

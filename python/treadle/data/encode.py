@@ -127,6 +127,9 @@ class _Labels:
         marks, place = self._source.turn_marks, ending.stop
         follower = marks.after_call if message.calls else marks.after_answer
         stop = follower if is_last and follower is not None else _stop_token(self._source)
+        if marks.enders and ending and self.ids[ending.stop - 1] == marks.inner_closer:
+            self.labels[ending.stop - 1] = marks.enders[0]
+            return
         if place < len(self.ids) and self._text[self._starts[place] :].strip():
             self.labels[place] = stop
         else:

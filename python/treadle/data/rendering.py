@@ -67,7 +67,7 @@ def _split_thought(content: str) -> tuple[str, str]:
 def _with_thought_inline(message: Message, source: Source, place: int) -> Message:
     """For a template that does not read reasoning_content, of a model that knows <think>."""
     written = source.template.text
-    if _CLOSE not in written and source.tokenizer.token_id(_CLOSE) is None:
+    if _OPEN not in written and _CLOSE not in written and source.tokenizer.token_id(_CLOSE) is None:
         raise InputError(
             f"the chat template leaves out the reasoning of message {place + 1}; write it into the "
             f"content, {_OTHER_TEMPLATE}, or set data.columns.reasoning_content=null to do without"

@@ -11,11 +11,27 @@ METADATA = {
     "transformers_weights",
 }
 _ROPE_TYPE = ("rope_type", "type")
+_TEXT = "text_config"
+_WHOLE_MODEL = {"model_type", "architectures", "quantization_config", "dtype", "torch_dtype"}
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """That of the text model, which may lie within a multimodal one."""
+    inner = config.get(_TEXT)
+    return inner if isinstance(inner, dict) else config
 
 
 def merged(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings are merged key by key, and null removes a key from one."""
+    """Mappings are merged key by key, and null removes a key from one.
+
+    In a multimodal model, a key goes to the text model too, and only there if the top lacks it.
+    """
     config, changes = copy.deepcopy(dict(stored)), dict(changes)
+    if isinstance(config.get(_TEXT), dict) and isinstance(changes.get(_TEXT, {}), dict):
+        text = changes.pop(_TEXT, {})
+        moved = {key: changes.pop(key) for key in changes.keys() - config.keys() - _WHOLE_MODEL}
+        shared = changes.keys() & config[_TEXT].keys() - _WHOLE_MODEL
+        config[_TEXT] = merged(config[_TEXT], {key: changes[key] for key in shared} | moved | text)
     _change_rope(config, changes)
     return config | {key: _merged(config.get(key), value) for key, value in changes.items()}
 
@@ -54,10 +70,12 @@ def _rope_type(rope: Mapping[str, Any]) -> Any:
 
 def context_length(config: Mapping[str, Any]) -> int | None:
     """The longest sequence that the model is made for, if its config says."""
+    config = text_config(config)
     stated = config.get("max_position_embeddings")
     if not isinstance(stated, int | float) or stated < 1:
         return None
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = rope.get("full_attention") or rope
     if _rope_type(rope) not in ("linear", "yarn"):
         return int(stated)
     original = rope.get("original_max_position_embeddings") or stated

@@ -17,6 +17,8 @@ SIDE_FILES = [
     *("tokenizer.json", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", GENERATION),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    "chat_template.json",  # Where older multimodal models keep their template.
 ]
 # In the order in which transformers looks. The last two are a LoRA checkpoint's.
 _ENTRY_FILES = (

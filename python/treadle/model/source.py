@@ -26,7 +26,7 @@ from treadle.model.adapter import (
     read_base,
     write_base,
 )
-from treadle.model.config import METADATA, context_length, merged
+from treadle.model.config import METADATA, context_length, merged, text_config
 from treadle.model.digest import digest_of, tensors_digest
 from treadle.model.distributed import DistributedModel
 from treadle.model.folders import (
@@ -161,7 +161,9 @@ class Source:
         if adapter:
             self.pins.adapter_config = read_base(adapter).config
         self._stored_config = stored = parse_object(file.read_bytes(), file)
-        self._new_keys -= stored.keys()
+        if isinstance(inner := self.config.get("text_config"), dict):
+            self._new_keys |= inner.keys()
+        self._new_keys -= stored.keys() | text_config(stored).keys()
         changes, config = self.config, merged(stored, self.pins.adapter_config)
         if self.pins.began_in_format_2:
             self.config = format2.changed_config(config, changes)
@@ -175,14 +177,15 @@ class Source:
         config = parse_object(files.get(TOKENIZER_CONFIG, b"{}"), f"{self.name}/{TOKENIZER_CONFIG}")
         has_template = config.get("chat_template") or "chat_template.jinja" in files
         for name in list(self._files):
-            is_template = name.endswith(".jinja")
-            if has_template if is_template else _has_vocabulary(files) and name != GENERATION:
+            is_template = _is_template(name)
+            is_tokenizer = name != GENERATION and "processor" not in name
+            if has_template if is_template else _has_vocabulary(files) and is_tokenizer:
                 del self._files[name]
         self._files |= files
 
     def _use_template(self, text: str) -> None:
         ChatTemplate({"default": text}, {}, self._template_name)
-        self._files = {n: data for n, data in self._files.items() if not n.endswith(".jinja")}
+        self._files = {n: data for n, data in self._files.items() if not _is_template(n)}
         self._files["chat_template.jinja"] = text.encode()
         config = self._json(TOKENIZER_CONFIG)
         if config.pop("chat_template", None):
@@ -315,7 +318,7 @@ class Source:
     @cached_property
     def _declared_stops(self) -> list[int]:
         declared = [self.tokenizer.eos] if self.has_tokenizer else []
-        for config in (self.config, self._json(GENERATION)):
+        for config in (self.config, text_config(self.config), self._json(GENERATION)):
             declared += _listed(config.get("eos_token_id"))
         # A shrunken config often keeps an id that its vocabulary no longer has.
         size = self.info.vocab_size
@@ -409,7 +412,8 @@ class Source:
         """The tokenizer, the template in use, and a generation config with every stop token."""
         files, generation = dict(self._files), self._json(GENERATION)
         if GENERATION not in files:
-            generation = {key: self.config.get(key) for key in ("bos_token_id", "pad_token_id")}
+            stated = {**self.config, **text_config(self.config)}
+            generation = {key: stated.get(key) for key in ("bos_token_id", "pad_token_id")}
         if GENERATION not in files or {*self.stop_tokens} - {
             *_listed(generation.get("eos_token_id"))
         }:
@@ -425,9 +429,12 @@ class Source:
         """Adds the side files to a model's weights. Some programs read only the config's EOS."""
         self.write_files(folder)
         config = parse_object((folder / CONFIG).read_bytes(), CONFIG)
-        listed = [token for token in _listed(config.get("eos_token_id")) if token is not None]
+        stated = config.get("eos_token_id", text_config(config).get("eos_token_id"))
+        listed = [token for token in _listed(stated) if token is not None]
         if missing := [token for token in self.turn_marks.enders if token not in listed]:
-            config["eos_token_id"] = listed + missing
+            config["eos_token_id"] = config.get("text_config", {})["eos_token_id"] = (
+                listed + missing
+            )
             (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
     def export(
@@ -473,6 +480,10 @@ def require_vacant(folder: Path) -> None:
         raise InputError(
             f"{folder} exists and is not an empty folder; choose another, or remove it"
         )
+
+
+def _is_template(name: str) -> bool:
+    return name.endswith(".jinja") or name == "chat_template.json"
 
 
 def _has_vocabulary(files: Mapping[str, bytes]) -> bool:

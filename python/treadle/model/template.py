@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, NoReturn
 
@@ -93,8 +94,9 @@ def find_templates(files: Mapping[str, bytes]) -> dict[str, str]:
         for name, data in files.items()
         if name.endswith(".jinja")
     }
-    name = "tokenizer_config.json"
-    listed = found or parse_object(files.get(name, b"{}"), name).get("chat_template") or {}
+    listed: Any = found
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        listed = listed or parse_object(files.get(name, b"{}"), name).get("chat_template") or {}
     if isinstance(listed, list):
         listed = {str(e.get("name")): e.get("template") for e in listed if isinstance(e, dict)}
     named = listed if isinstance(listed, dict) else {"default": listed}
@@ -207,17 +209,53 @@ class ChatTemplate:
             closer = closer[: _shared(closer, after)]
         closer = closer.rstrip() or closer
         if index:
-            # What the template puts between the prompt and the content is the model's to write.
+            # The model writes all that follows the prompt, and nothing that the prompt holds.
             prompt = self.render(earlier, prompt=True)
-            leads = len(prompt) < start and text.startswith(prompt)
-            if leads and prompt != self.render(earlier):
-                start = len(prompt)
+            if text.startswith(prompt):
+                if len(prompt) < max(start, swapped.end) and prompt != self.render(earlier):
+                    start = len(prompt)
+            elif text.endswith("".join(self._opening), 0, start):  # An earlier turn has changed.
+                start -= len(self._opening[1])
         return Turn(start, swapped.end, max(swapped.end, len(text) - len(after) + len(closer)))
+
+    @cached_property
+    def _opening(self) -> tuple[str, str]:
+        """How a prompt opens a turn, and what the model then writes before a plain answer."""
+        with suppress(InputError):
+            asked = Chat([{"role": "user", "content": "q"}])
+            plain, prompt = self.render(asked), self.render(asked, prompt=True)
+            before = self.render(asked.having(_probed(asked, 1))).partition(_PROBE)[0]
+            if before.startswith(prompt) and (opener := prompt[_shared(plain, prompt) :]):
+                return opener, before[len(prompt) :]
+        return "", ""
 
     def _swap(self, chat: Chat, text: str, index: int) -> tuple[Turn, str]:
         """What of `text` gives way to a probe at `index`, and the text after that probe."""
-        probed = chat.having(_probed(chat, index) + chat.messages[index + 1 :])
-        before, found, after = self.render(probed).partition(_PROBE)
+        later = chat.messages[index + 1 :]
+        if not (later and later[0]["role"] == "tool" and chat.messages[index].get("tool_calls")):
+            return self._swap_before(later, chat, text, index)
+        probed = [*chat.messages[: index + 1], later[0] | {"content": _PROBE}, *later[1:]]
+        result = len(self.render(chat.having(probed)).partition(_PROBE)[0])
+        with suppress(InputError):
+            turn, after = self._swap_before(later, chat, text, index)
+            if turn.end <= result:
+                return turn, after
+        # Some templates write a tool's result only with its call. The turn then ends as it does
+        # while it is the last.
+        rest = list(itertools.dropwhile(lambda message: message["role"] == "tool", later))
+        start = self._swap_before(rest, chat, text, index)[0].start
+        alone = chat.having(chat.messages[: index + 1])
+        own, span = self.render(alone).rstrip(), text[start:result]
+        ending = own[bisect.bisect(range(len(own)), False, key=lambda at: own[at:] in span) :]
+        end = start + span.find(ending) + len(ending)
+        return Turn(start, end, end), text[end:]
+
+    def _swap_before(
+        self, later: list[Message], chat: Chat, text: str, index: int
+    ) -> tuple[Turn, str]:
+        before, found, after = self.render(chat.having(_probed(chat, index) + later)).partition(
+            _PROBE
+        )
         if not found:
             raise InputError(f"the chat template leaves out the content of message {index + 1}")
         start = _shared(before, text)

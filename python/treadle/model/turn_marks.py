@@ -12,6 +12,7 @@ from treadle.model.tokenizer import Tokenizer
 _SYSTEM: Message = {"role": "system", "content": "s"}
 _QUESTION: Message = {"role": "user", "content": "q"}
 _ANSWER: Message = {"role": "assistant", "content": "a"}
+_THOUGHT = "ZqthoughtqZ"
 _ID = "a" * 9  # The length that Mistral's templates insist on.
 _CALL: Message = _ANSWER | {
     "content": "",
@@ -24,6 +25,8 @@ _RESULT: Message = {"role": "tool", "content": "r", "name": "f", "tool_call_id":
 class TurnMarks:
     enders: list[int] = field(default_factory=list)
     """The tokens that close an answer or a tool call."""
+    inner_closer: int | None = None
+    """The token that closes earlier answers, where the last one has another."""
     after_answer: int | None = None
     """Under a template that closes no turn, the stop token that opens the user's next one."""
     after_call: int | None = None
@@ -59,6 +62,8 @@ def find_turn_marks(
         return marks
     closer = list(os.path.commonprefix([last, inner]))  # noqa: RUF071
     marks.enders = ender(closer) or ender(last)
+    if last and inner and not closer and inner[0] in tokenizer.added:
+        marks.inner_closer = inner[0]
     if not last:
         marks.after_answer = opener(inner)
     with suppress(InputError):
@@ -75,6 +80,13 @@ def find_turn_marks(
         with suppress(InputError):
             marks.framing.update(rendered(*chat, prompt=True))
     marks.framing &= tokenizer.special_ids
+    with suppress(InputError):
+        # Some templates set the reasoning apart with the tokens that they also frame turns with.
+        thought = _ANSWER | dict.fromkeys(("reasoning_content", "thinking"), _THOUGHT)
+        within = template.render(Chat([_QUESTION, thought | {"content": _THOUGHT}])).split(_THOUGHT)
+        if len(within) == 3 and marks.framing.intersection(ids(within[1])):
+            opened = set(ids(within[0])) - set(rendered(_QUESTION))
+            marks.framing -= {*ids(within[1]), *opened}
     marks.framing -= {token for token in marks.framing if _is_paired(token, tokenizer)}
     return marks
 

@@ -72,6 +72,7 @@ class TuningSettings(Section):
     indexer_loss: Literal["sparse", "dense"] = "sparse"
     balance_loss_weight: NonNegative = 0.0
     router_bias_rate: NonNegative = 0.0
+    train_per_layer_embeddings: bool = False
 
     @model_validator(mode="after")
     def _require_weight(self) -> Self:

@@ -2,7 +2,8 @@
 //
 // In the first, each segment attends causally to its own keys. In the second, each run of siblings
 // attends as one sequence to the keys that all of them begin with, so a prompt is read once for its
-// whole group. The two are merged by their log-sum-exps.
+// whole group. The two are merged by their log-sum-exps. With a window there is only the first
+// call, in which a segment takes along the keys of its ancestors that it sees.
 
 #include "ops/attention.h"
 
@@ -61,12 +62,13 @@ class CallMaker {
     key_starts_.push_back(static_cast<int32_t>(keys_.size()));
   }
 
-  std::optional<Call> finish(bool causal, Device device) const {
+  std::optional<Call> finish(bool causal, int64_t window, Device device) const {
     if (queries_.empty()) return std::nullopt;
-    return Call{{to_device(to_tensor(query_starts_), device),
-                 to_device(to_tensor(key_starts_), device), max_queries_, max_keys_, causal},
-                {queries_, device},
-                {keys_, device}};
+    return Call{
+        {to_device(to_tensor(query_starts_), device), to_device(to_tensor(key_starts_), device),
+         max_queries_, max_keys_, causal, window},
+        {queries_, device},
+        {keys_, device}};
   }
 
  private:
@@ -87,7 +89,7 @@ size_t shared_ranges(const AttentionSegment& a, const AttentionSegment& b) {
 struct Plan {
   std::optional<Call> own, shared;
 
-  Plan(const AttentionLayout& layout, Device device) {
+  Plan(const AttentionLayout& layout, int64_t window, Device device) {
     std::vector<const AttentionSegment*> segments;
     for (const AttentionSegment& segment : layout) {
       if (segment.queries.length > 0) segments.push_back(&segment);
@@ -99,7 +101,7 @@ struct Plan {
       const AttentionSegment& eldest = *segments[first];
       size_t ranges = 0;
       for (end = first + 1; end < segments.size(); ++end) {
-        const size_t common = shared_ranges(eldest, *segments[end]);
+        const size_t common = window == 0 ? shared_ranges(eldest, *segments[end]) : 0;
         if (common == 0) break;
         ranges = ranges == 0 ? common : std::min(ranges, common);
       }
@@ -111,12 +113,14 @@ struct Plan {
                                   std::span(eldest.keys).first(ranges));
       }
     }
-    own = own_maker.finish(/*causal=*/true, device);
-    shared = shared_maker.finish(/*causal=*/false, device);
+    own = own_maker.finish(/*causal=*/true, window, device);
+    shared = shared_maker.finish(/*causal=*/false, window, device);
   }
 
   static const Plan& of(const KernelCall& c) {
-    return c.cache.get<Plan>([&] { return Plan(c.layout, c.device()); });
+    const int64_t window = c.op<ops::AttentionBase>().window;
+    return c.cache.get<Plan>(
+        [&] { return Plan(trim_to_window(c.layout, window), window, c.device()); });
   }
 };
 
@@ -135,18 +139,23 @@ void attend_to_cache(const KernelCall& c, const KeyTable& table) {
   const auto& op = c.op<ops::Attention>();
   const Heads heads{op.head_dim};
   const Tensor end = table.first_key.narrow(0, -1, 1) + table.key_counts.narrow(0, -1, 1);
+  // At 1 query, flash attention would regroup the heads, and the log-sum-exps that sinks need.
+  const bool has_sinks = c.in.size() == 4;
   const Flash flash{at::arange(c.in[0].size(0) + 1, end.options()), at::cat({table.first_key, end}),
-                    1, table.max_keys};
+                    has_sinks ? 2 : 1, table.max_keys};
   const auto keys = [&](const Tensor& x) { return heads.split(x.index_select(0, table.key_rows)); };
-  c.set(0,
-        heads.join(flash.forward(heads.split(c.in[0]), keys(c.in[1]), keys(c.in[2]), op.scale)[0]));
+  const auto [out, lse] =
+      flash.forward(heads.split(c.in[0]), keys(c.in[1]), keys(c.in[2]), op.scale);
+  c.set(0, heads.join(out));
+  if (has_sinks) add_sinks(c.output(0), lse.t(), c.in[3]);
 }
 
 void attention(const KernelCall& c) {
   const auto& op = c.op<ops::Attention>();
   if (c.in[0].size(0) == 0 || !Flash::takes(c.in[0], op.head_dim)) return run_widened_reference(c);
-  if (!c.out[1].wanted && std::ssize(c.layout) == c.in[0].size(0) && c.key_table().one_query_each)
-    return attend_to_cache(c, c.key_table());
+  if (!c.out[1].wanted && std::ssize(c.layout) == c.in[0].size(0) &&
+      c.key_table(op.window).one_query_each)
+    return attend_to_cache(c, c.key_table(op.window));
 
   const Heads heads{op.head_dim};
   const auto run = [&](const Call& call) {
@@ -167,6 +176,7 @@ void attention(const KernelCall& c) {
   }
   c.set(0, heads.join(out));
   c.set(1, lse);
+  if (c.in.size() == 4) add_sinks(c.output(0), c.output(1), c.in[3]);
 }
 
 // Given the merged output and log-sum-exp, each call's backward pass gives its keys' exact terms.

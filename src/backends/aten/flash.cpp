@@ -21,11 +21,20 @@ struct Sequence {
   static Tensor operand(const Tensor& x) { return widened(x).unsqueeze(0); }
 
   // Their own causal mask would give the first query the first key alone.
-  std::optional<Tensor> mask(bool causal, const Tensor& like) const {
-    if (!causal) return std::nullopt;
-    return like.new_full({queries, keys}, -INFINITY).triu(keys - queries + 1);
+  std::optional<Tensor> mask(const Flash& flash, const Tensor& like) const {
+    if (!flash.causal) return std::nullopt;
+    const Tensor all = like.new_full({queries, keys}, -INFINITY),
+                 future = all.triu(keys - queries + 1);
+    return flash.window == 0 ? future : future + all.tril(keys - queries - flash.window);
   }
 };
+
+std::optional<int64_t> keys_before(const Flash& flash) {
+  return flash.window == 0 ? std::nullopt : std::optional(flash.window - 1);
+}
+std::optional<int64_t> keys_after(const Flash& flash) {
+  return flash.window == 0 ? std::nullopt : std::optional<int64_t>(0);
+}
 
 std::vector<Sequence> sequences_of(const Flash& flash) {
   const std::span<int32_t> q = elements<int32_t>(flash.query_starts);
@@ -48,14 +57,15 @@ std::array<Tensor, 2> Flash::forward(const Tensor& q, const Tensor& k, const Ten
   if (!q.is_cpu()) {
     const auto results =
         at::_flash_attention_forward(q, k, v, query_starts, key_starts, max_queries, max_keys,
-                                     /*dropout_p=*/0, causal, /*return_debug_mask=*/false, scale);
+                                     /*dropout_p=*/0, causal, /*return_debug_mask=*/false, scale,
+                                     keys_before(*this), keys_after(*this));
     return {std::get<0>(results), std::get<1>(results)};
   }
   const Tensor out = q.new_empty(q.sizes()), lse = widened(q.new_empty({q.size(1), q.size(0)}));
   for (const Sequence& s : sequences_of(*this)) {
     const auto [own_out, own_lse] = at::_scaled_dot_product_flash_attention_for_cpu(
         s.operand(s.own(q)), s.operand(s.seen(k)), s.operand(s.seen(v)), 0, false,
-        s.mask(causal, lse), scale);
+        s.mask(*this, lse), scale);
     s.own(out).copy_(own_out[0]);
     s.own(lse.t()).copy_(own_lse[0]);
   }
@@ -70,7 +80,7 @@ std::array<Tensor, 3> Flash::backward(const Tensor& dout, const Tensor& q, const
     const Tensor random_state = at::empty({2}, q.options().dtype(at::kUInt64));
     const auto [dq, dk, dv] = at::_flash_attention_backward(
         dout, q, k, v, out, lse, query_starts, key_starts, max_queries, max_keys, /*dropout_p=*/0,
-        causal, random_state, random_state[0], scale);
+        causal, random_state, random_state[0], scale, keys_before(*this), keys_after(*this));
     return {dq, dk, dv};
   }
   const Tensor dq = q.new_empty(q.sizes()), dk = k.new_empty(k.sizes()),
@@ -78,12 +88,18 @@ std::array<Tensor, 3> Flash::backward(const Tensor& dout, const Tensor& q, const
   for (const Sequence& s : sequences_of(*this)) {
     const auto [own_dq, own_dk, own_dv] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
         s.operand(s.own(dout)), s.operand(s.own(q)), s.operand(s.seen(k)), s.operand(s.seen(v)),
-        s.operand(s.own(out)), s.operand(s.own(lse.t())), 0, false, s.mask(causal, lse), scale);
+        s.operand(s.own(out)), s.operand(s.own(lse.t())), 0, false, s.mask(*this, lse), scale);
     s.own(dq).copy_(own_dq[0]);
     s.seen(dk).copy_(own_dk[0]);
     s.seen(dv).copy_(own_dv[0]);
   }
   return {dq, dk, dv};
+}
+
+void add_sinks(const Tensor& out, const Tensor& lse, const Tensor& sinks) {
+  const Tensor total = lse.logaddexp(sinks);
+  out.unflatten(1, {lse.size(1), out.size(1) / lse.size(1)}).mul_((lse - total).exp().unsqueeze(2));
+  lse.copy_(total);
 }
 
 }  // namespace treadle::aten

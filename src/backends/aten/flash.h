@@ -14,6 +14,7 @@ struct Flash {
   Tensor query_starts, key_starts;
   int64_t max_queries = 0, max_keys = 0;  // No sequence has more.
   bool causal = false;                    // If so, a sequence's last query sees all its keys.
+  int64_t window = 0;  // With `causal`, a query sees only its last so many; 0 for all.
 
   static bool takes(const Tensor& q, int64_t head_dim);
 
@@ -25,5 +26,8 @@ struct Flash {
                                  const Tensor& v, const Tensor& out, const Tensor& lse,
                                  double scale) const;
 };
+
+// Makes out [T, H * D] and lse [T, H], of attention over keys alone, count each head's sink too.
+void add_sinks(const Tensor& out, const Tensor& lse, const Tensor& sinks);
 
 }  // namespace treadle::aten

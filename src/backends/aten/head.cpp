@@ -6,6 +6,7 @@
 
 #include "backends/aten/products.h"
 #include "backends/backend.h"
+#include "backends/reference/indices.h"
 
 namespace treadle {
 namespace aten {
@@ -37,7 +38,8 @@ Tensor over_temperature(const Tensor& logits, double temperature) {
 }
 
 void logprob_head(const KernelCall& c) {
-  const double temperature = c.op<ops::LogProbHead>().temperature;
+  const double temperature = c.op<ops::LogProbHead>().temperature,
+               cap = c.op<ops::LogProbHead>().soft_cap;
   const Tensor &h = c.in[0], &logprobs = c.output(0).zero_(), &lse = c.output(1);
   const Tensor kept = c.out[2].wanted ? c.output(2) : lse.narrow(0, 0, 0);
   for_each_chunk(c, c.in, [&](const Chunk& chunk) {
@@ -45,6 +47,7 @@ void logprob_head(const KernelCall& c) {
                               ? chunk.rows_of(kept)
                               : c.arena.allocate({chunk.rows, c.in[1].size(0)}, lse.scalar_type());
     write_product(logits, chunk.rows_of(h), c.in[1].t());
+    if (cap != 0) logits.div_(cap).tanh_().mul_(cap);
     const Tensor z = over_temperature(logits, temperature), all = z.log_softmax(1);
     logprobs.add_(at::where(chunk.holds, all.take(chunk.places), 0));
     chunk.rows_of(lse).copy_(z.select(1, 0) - all.select(1, 0));
@@ -52,18 +55,21 @@ void logprob_head(const KernelCall& c) {
 }
 
 void logprob_head_grad(const KernelCall& c) {
-  const double temperature = c.op<ops::LogProbHeadGrad>().temperature;
+  const double temperature = c.op<ops::LogProbHeadGrad>().temperature,
+               cap = c.op<ops::LogProbHeadGrad>().soft_cap;
   const Tensor &h = c.in[1], &w = c.in[2], &lse = c.in[5], &kept = c.in[6];
   const Tensor slopes = c.in[0] / temperature;
   const Tensor totals = lse.new_zeros(lse.sizes()).index_add_(0, c.in[3], slopes, -1).unsqueeze(1);
   if (c.out[0].wanted) c.output(0);
   if (c.out[1].wanted) c.accumulator(1);
   for_each_chunk(c, c.in.subspan(1), [&](const Chunk& chunk) {
-    const Tensor logits = chunk.is_in(kept) ? chunk.rows_of(kept)
-                                            : product(chunk.rows_of(h), w.t(), lse.scalar_type());
+    const Tensor logits =
+        chunk.is_in(kept) ? chunk.rows_of(kept)
+                          : soft_capped(product(chunk.rows_of(h), w.t(), lse.scalar_type()), cap);
     Tensor dlogits = (-chunk.rows_of(lse)).unsqueeze(1).add(logits, 1 / temperature);
     dlogits.exp_().mul_(chunk.rows_of(totals));
     dlogits.view(-1).index_add_(0, chunk.places, at::where(chunk.holds, slopes, 0));
+    if (cap != 0) dlogits.mul_(soft_cap_slope(logits, cap));
     dlogits = dlogits.type_as(h);
     if (c.out[0].wanted) write_product(chunk.rows_of(c.output(0)), dlogits, w);
     if (c.out[1].wanted) add_product(c.accumulator(1), dlogits.t(), chunk.rows_of(h));

@@ -28,6 +28,7 @@ void linear_weight_grad(const KernelCall& c) {
 Tensor apply(ops::Nonlinearity f, const Tensor& x) {
   switch (f) {
     case ops::Nonlinearity::silu: return at::silu(x);
+    case ops::Nonlinearity::sigmoid: return x.sigmoid();
     case ops::Nonlinearity::gelu: return at::gelu(x);
     case ops::Nonlinearity::gelu_tanh: return at::gelu(x, "tanh");
     case ops::Nonlinearity::relu: break;
@@ -38,6 +39,7 @@ Tensor apply(ops::Nonlinearity f, const Tensor& x) {
 Tensor apply_backward(ops::Nonlinearity f, const Tensor& dy, const Tensor& x) {
   switch (f) {
     case ops::Nonlinearity::silu: return at::silu_backward(dy, x);
+    case ops::Nonlinearity::sigmoid: return x.sigmoid().mul_((-x).sigmoid_()).mul_(dy);
     case ops::Nonlinearity::gelu: return at::gelu_backward(dy, x);
     case ops::Nonlinearity::gelu_tanh: return at::gelu_backward(dy, x, "tanh");
     case ops::Nonlinearity::relu: break;

@@ -10,13 +10,18 @@ namespace {
 
 // Their references move data, round once, are widened by an fp32 operand, or only call other
 // kernels.
-const std::set<std::string_view> kTakeAnyDtype = {
-    "add",           "cache_write",     "combine",       "concat",
-    "fill",          "gather",          "join_columns",  "keys",
-    "on_first_rank", "place_rows",      "resize",        "rope",
-    "scale",         "split",           "stop_gradient", "take_rows",
-    "view",          "add_norm",        "gated_halves",  "gated_halves_grad",
-    "norm_grad_add", "rope_cache_write"};
+const std::set<std::string_view> kTakeAnyDtype = {"add",           "cache_write",
+                                                  "combine",       "concat",
+                                                  "fill",          "gather",
+                                                  "join_columns",  "keys",
+                                                  "on_first_rank", "place_rows",
+                                                  "resize",        "rope",
+                                                  "scale",         "split",
+                                                  "stop_gradient", "take_rows",
+                                                  "view",          "add_norm",
+                                                  "gated_halves",  "gated_halves_grad",
+                                                  "norm_grad_add", "rope_cache_write",
+                                                  "multiply",      "grouped_bias"};
 
 }  // namespace
 

@@ -143,12 +143,12 @@ void combine_grad(const KernelCall& c) {
 }  // namespace tuned
 
 void add_tuned_expert_kernels(KernelTable& table) {
-  table["select_experts"] = tuned::select_experts;
-  table["expert_weights"] = tuned::expert_weights;
-  table["grouped_linear"] = tuned::grouped_linear;
+  table["select_experts"] = invariant(tuned::select_experts);
+  table["expert_weights"] = invariant(tuned::expert_weights);
+  table["grouped_linear"] = invariant(tuned::grouped_linear);
   table["grouped_linear_input_grad"] = tuned::grouped_linear_input_grad;
   table["grouped_linear_weight_grad"] = tuned::grouped_linear_weight_grad;
-  table["combine"] = tuned::combine;
+  table["combine"] = invariant(tuned::combine);
   table["combine_grad"] = tuned::combine_grad;
 }
 

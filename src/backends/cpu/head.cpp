@@ -29,6 +29,9 @@ void fill_logits(const KernelCall& c, HeadInputs at, const HeadChunk& chunk, flo
   }
   c.backend.cpu().linear(floats(chunk.rows_of(c.in[at.h])), chunk.rows, matrix(c.in[at.h + 1]),
                          nullptr, logits);
+  if (const auto cap = static_cast<float>(c.op<ops::HeadBase>().soft_cap); cap != 0) {
+    c.backend.cpu().soft_cap(logits, chunk.rows * c.in[at.h + 1].size(0), cap, logits);
+  }
 }
 
 void logprob_head(const KernelCall& c) {
@@ -71,8 +74,12 @@ void logprob_head_grad(const KernelCall& c) {
     const Tensor buffer = c.arena.allocate({chunk.rows, w.rows}, at::kFloat);
     float* dlogits = floats(buffer);
     const float* x = floats(chunk.rows_of(h));
-    const float* logits = chunk.is_in(kept) ? floats(chunk.rows_of(kept)) : dlogits;
-    if (!chunk.is_in(kept)) fill_logits(c, kBackward, chunk, dlogits);
+    // A cap's slope needs the logits after their gradient has been written.
+    const Tensor own = chunk.is_in(kept)  ? chunk.rows_of(kept)
+                       : op.soft_cap == 0 ? buffer
+                                          : c.arena.allocate({chunk.rows, w.rows}, at::kFloat);
+    float* logits = floats(own);
+    if (!chunk.is_in(kept)) fill_logits(c, kBackward, chunk, logits);
 
     const int64_t end = chunk.first_target + chunk.targets;
     std::vector<float> scales(chunk.rows);
@@ -85,6 +92,8 @@ void logprob_head_grad(const KernelCall& c) {
       if (ids[t] < 0) continue;
       dlogits[(rows[t] - chunk.first_row) * w.rows + ids[t]] += dlogprobs[t] * inverse;
     }
+    if (op.soft_cap != 0)
+      cpu.soft_cap_grad(logits, own.numel(), static_cast<float>(op.soft_cap), dlogits);
     if (dh) cpu.linear_input_grad(dlogits, chunk.rows, w, dh + chunk.first_row * w.columns);
     if (dw) cpu.linear_weight_grad(dlogits, x, chunk.rows, w.rows, w.columns, dw);
   }
@@ -134,9 +143,9 @@ void sample(const KernelCall& c) {
 }  // namespace tuned
 
 void add_tuned_head_kernels(KernelTable& table) {
-  table["logprob_head"] = tuned::logprob_head;
+  table["logprob_head"] = invariant(tuned::logprob_head);
   table["logprob_head_grad"] = tuned::logprob_head_grad;
-  table["sample"] = tuned::sample;
+  table["sample"] = invariant(tuned::sample);
 }
 
 }  // namespace treadle

@@ -77,11 +77,11 @@ void indexer_loss(const KernelCall& c) {
 }  // namespace tuned
 
 void add_tuned_latent_kernels(KernelTable& table) {
-  table["head_linear"] = tuned::head_linear;
+  table["head_linear"] = invariant(tuned::head_linear);
   table["head_linear_weight_grad"] = tuned::head_linear_weight_grad;
-  table["latent_attention"] = tuned::latent_attention;
+  table["latent_attention"] = invariant(tuned::latent_attention);
   table["latent_attention_grad"] = tuned::latent_attention_grad;
-  table["index_top_k"] = tuned::index_top_k;
+  table["index_top_k"] = invariant(tuned::index_top_k);
   table["indexer_loss"] = tuned::indexer_loss;
 }
 

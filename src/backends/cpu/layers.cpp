@@ -105,6 +105,7 @@ cpu::Activation nonlinearity(const KernelCall& c) {
     case ops::Nonlinearity::silu: return cpu::Activation::silu;
     case ops::Nonlinearity::gelu: return cpu::Activation::gelu;
     case ops::Nonlinearity::gelu_tanh: return cpu::Activation::gelu_tanh;
+    case ops::Nonlinearity::sigmoid: return cpu::Activation::sigmoid;
     case ops::Nonlinearity::relu: break;
   }
   return cpu::Activation::relu;
@@ -119,6 +120,26 @@ void activation_grad(const KernelCall& c) {
   c.backend.cpu().activation_grad(nonlinearity(c), floats(c.in[0]), floats(c.in[1]),
                                   optional_input(c, 2), c.in[0].numel(), floats(c.output(0)),
                                   c.out.size() == 2 ? floats(c.output(1)) : nullptr);
+}
+
+void soft_cap(const KernelCall& c) {
+  c.backend.cpu().soft_cap(floats(c.in[0]), c.in[0].numel(),
+                           static_cast<float>(c.op<ops::SoftCap>().cap), floats(c.output(0)));
+}
+
+cpu::Swiglu swiglu(const KernelCall& c) {
+  const auto& op = c.op<ops::ClampedSwigluBase>();
+  return {static_cast<float>(op.alpha), static_cast<float>(op.limit)};
+}
+
+void clamped_swiglu(const KernelCall& c) {
+  c.backend.cpu().clamped_swiglu(swiglu(c), floats(c.in[0]), c.in[0].numel() / 2,
+                                 floats(c.output(0)));
+}
+
+void clamped_swiglu_grad(const KernelCall& c) {
+  c.backend.cpu().clamped_swiglu_grad(swiglu(c), floats(c.in[0]), floats(c.in[1]), c.in[0].numel(),
+                                      floats(c.output(0)));
 }
 
 cpu::NormShape norm_shape(const KernelCall& c, const Tensor& weight) {
@@ -144,10 +165,12 @@ void rope_table(const KernelCall& c) {
   const size_t half = op.frequencies.size();
   float* row = floats(c.output(0));
   for (int32_t position : elements<int32_t>(c.in[0])) {
+    const int64_t periods = position / op.boost_period;
+    const double scale = op.scale * (1 + op.boost * std::log1p(periods));
     for (size_t i = 0; i < half; ++i) {
       const double angle = static_cast<float>(position) * op.frequencies[i];
-      row[i] = static_cast<float>(std::cos(angle) * op.scale);
-      row[half + i] = static_cast<float>(std::sin(angle) * op.scale);
+      row[i] = static_cast<float>(std::cos(angle) * scale);
+      row[half + i] = static_cast<float>(std::sin(angle) * scale);
     }
     row += 2 * half;
   }
@@ -164,14 +187,15 @@ void rope(const KernelCall& c) {
 
 cpu::AttentionShape attention_shape(const KernelCall& c, const Tensor& q, const Tensor& k) {
   const auto& op = c.op<ops::AttentionBase>();
-  return {q.size(1) / op.head_dim, k.size(1) / op.head_dim, op.head_dim, k.size(0),
-          static_cast<float>(op.scale)};
+  return {q.size(1) / op.head_dim,      k.size(1) / op.head_dim,        op.head_dim, k.size(0),
+          static_cast<float>(op.scale), static_cast<int32_t>(op.window)};
 }
 
 void attention(const KernelCall& c) {
-  c.backend.cpu().attention(floats(c.in[0]), floats(c.in[1]), floats(c.in[2]),
-                            attention_shape(c, c.in[0], c.in[1]), c.layout, floats(c.output(0)),
-                            floats(c.output(1)));
+  cpu::AttentionShape shape = attention_shape(c, c.in[0], c.in[1]);
+  shape.sinks = optional_input(c, 3);
+  c.backend.cpu().attention(floats(c.in[0]), floats(c.in[1]), floats(c.in[2]), shape, c.layout,
+                            floats(c.output(0)), floats(c.output(1)));
 }
 
 void attention_grad(const KernelCall& c) {
@@ -185,24 +209,27 @@ void attention_grad(const KernelCall& c) {
 }  // namespace tuned
 
 void add_tuned_layer_kernels(KernelTable& table) {
-  table["add"] = tuned::add;
-  table["gather"] = tuned::gather;
+  table["add"] = invariant(tuned::add);
+  table["gather"] = invariant(tuned::gather);
   table["scatter_add"] = tuned::scatter_add;
-  table["cache_write"] = tuned::cache_write;
-  table["concat"] = tuned::concat;
-  table["split"] = tuned::split;
-  table["add_low_rank"] = tuned::add_low_rank;
-  table["linear"] = tuned::linear;
+  table["cache_write"] = invariant(tuned::cache_write);
+  table["concat"] = invariant(tuned::concat);
+  table["split"] = invariant(tuned::split);
+  table["add_low_rank"] = invariant(tuned::add_low_rank);
+  table["linear"] = invariant(tuned::linear);
   table["linear_input_grad"] = tuned::linear_input_grad;
   table["linear_weight_grad"] = tuned::linear_weight_grad;
   table["bias_grad"] = tuned::bias_grad;
-  table["activation"] = tuned::activation;
+  table["activation"] = invariant(tuned::activation);
   table["activation_grad"] = tuned::activation_grad;
-  table["norm"] = tuned::norm;
+  table["soft_cap"] = invariant(tuned::soft_cap);
+  table["clamped_swiglu"] = invariant(tuned::clamped_swiglu);
+  table["clamped_swiglu_grad"] = tuned::clamped_swiglu_grad;
+  table["norm"] = invariant(tuned::norm);
   table["norm_grad"] = tuned::norm_grad;
-  table["rope_table"] = tuned::rope_table;
-  table["rope"] = tuned::rope;
-  table["attention"] = tuned::attention;
+  table["rope_table"] = invariant(tuned::rope_table);
+  table["rope"] = invariant(tuned::rope);
+  table["attention"] = invariant(tuned::attention);
   table["attention_grad"] = tuned::attention_grad;
 }
 

@@ -2,28 +2,32 @@
 
 #include "ops/attention.h"
 
+#include "backends/aten/flash.h"
 #include "backends/cuda/launcher.h"
 #include "ops/latent_attention.h"
 
 namespace treadle::cuda_ops {
 namespace {
 
-cuda::VisibleKeys visible_keys(const KernelCall& c) {
-  const KeyTable& table = c.key_table();
+cuda::VisibleKeys visible_keys(const KernelCall& c, int64_t window = 0) {
+  const KeyTable& table = c.key_table(window);
   return {table.key_counts.size(0), ints(table.key_rows), ints(table.first_key),
           ints(table.key_counts), table.max_keys};
 }
 
 // Where queries share their keys, flash attention is faster.
 bool attention(const KernelCall& c, Launcher& l) {
-  if (std::ssize(c.layout) < c.in[0].size(0) || !c.key_table().one_query_each) return false;
   const auto& op = c.op<ops::Attention>();
+  if (std::ssize(c.layout) < c.in[0].size(0) || !c.key_table(op.window).one_query_each)
+    return false;
   const auto head_dim = static_cast<int>(op.head_dim);
-  return l.kernels.attention(
+  const bool ran = l.kernels.attention(
       l,
-      {visible_keys(c), width(c.in[0]) / head_dim, width(c.in[1]) / head_dim, head_dim, head_dim,
-       static_cast<float>(op.scale), in(c.in[0]), in(c.in[1]), in(c.in[2])},
+      {visible_keys(c, op.window), width(c.in[0]) / head_dim, width(c.in[1]) / head_dim, head_dim,
+       head_dim, static_cast<float>(op.scale), in(c.in[0]), in(c.in[1]), in(c.in[2])},
       out(c.output(0)), out(c.output(1)));
+  if (ran && c.in.size() == 4) aten::add_sinks(c.output(0), c.output(1), c.in[3]);
+  return ran;
 }
 
 // From (q, kv, [selection]).

@@ -40,6 +40,7 @@ class Head {
 };
 
 bool logprob_head(const KernelCall& c, Launcher& l) {
+  if (c.op<ops::HeadBase>().soft_cap != 0) return false;
   const Head head(c, 0);
   float *logprobs = floats(c.output(0)), *lse = floats(c.output(1));
   const int64_t kept_rows = c.out[2].wanted ? c.output(2).size(0) : 0;
@@ -53,6 +54,7 @@ bool logprob_head(const KernelCall& c, Launcher& l) {
 }
 
 bool logprob_head_grad(const KernelCall& c, Launcher& l) {
+  if (c.op<ops::HeadBase>().soft_cap != 0) return false;
   const Head head(c, 1);
   const Tensor &w = c.in[2], &kept = c.in[6];
   const Tensor dh = c.out[0].wanted ? c.output(0) : Tensor();

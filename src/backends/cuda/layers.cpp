@@ -41,9 +41,10 @@ bool norm_grad_add(const KernelCall& c, Launcher& l) {
 
 bool rope_table(const KernelCall& c, Launcher& l) {
   const auto& op = c.op<ops::RopeTable>();
-  return l.kernels.rope_table(
-      l, {ints(c.in[0]), c.in[0].size(0), op.frequencies.data(),
-          static_cast<int>(op.frequencies.size()), op.scale, out(c.output(0))});
+  return op.boost == 0 &&
+         l.kernels.rope_table(
+             l, {ints(c.in[0]), c.in[0].size(0), op.frequencies.data(),
+                 static_cast<int>(op.frequencies.size()), op.scale, out(c.output(0))});
 }
 
 void turn(Launcher& l, const ops::Rope& op, const Tensor& x, const Tensor& table,
@@ -85,12 +86,17 @@ bool scatter_add(const KernelCall& c, Launcher& l) {
   });
 }
 
+bool has_nonlinearity(const KernelCall& c) {
+  return c.op<ops::ActivationBase>().f != ops::Nonlinearity::sigmoid;
+}
+
 cuda::Nonlinearity nonlinearity(const KernelCall& c) {
   switch (c.op<ops::ActivationBase>().f) {
     case ops::Nonlinearity::silu: return cuda::Nonlinearity::silu;
     case ops::Nonlinearity::gelu: return cuda::Nonlinearity::gelu;
     case ops::Nonlinearity::gelu_tanh: return cuda::Nonlinearity::gelu_tanh;
-    case ops::Nonlinearity::relu: break;
+    case ops::Nonlinearity::relu:
+    case ops::Nonlinearity::sigmoid: break;
   }
   return cuda::Nonlinearity::relu;
 }
@@ -103,11 +109,13 @@ cuda::Activation activation_of(const KernelCall& c, size_t index) {
 }
 
 bool activation(const KernelCall& c, Launcher& l) {
+  if (!has_nonlinearity(c)) return false;
   l.kernels.activation(l, activation_of(c, 0), out(c.output(0)));
   return true;
 }
 
 bool activation_grad(const KernelCall& c, Launcher& l) {
+  if (!has_nonlinearity(c)) return false;
   l.kernels.activation_grad(l, activation_of(c, 1), in(c.in[0]), out(c.output(0)),
                             c.out.size() == 2 ? out(c.output(1)) : cuda::Out());
   return true;
@@ -120,11 +128,13 @@ cuda::Activation activation_of_halves(const KernelCall& c, const Tensor& x) {
 }
 
 bool gated_halves(const KernelCall& c, Launcher& l) {
+  if (!has_nonlinearity(c)) return false;
   l.kernels.activation(l, activation_of_halves(c, c.in[0]), out(c.output(0)));
   return true;
 }
 
 bool gated_halves_grad(const KernelCall& c, Launcher& l) {
+  if (!has_nonlinearity(c)) return false;
   l.kernels.activation_grad(l, activation_of_halves(c, c.in[1]), in(c.in[0]), out(c.output(0)),
                             out(right_half(c.output(0))));
   return true;

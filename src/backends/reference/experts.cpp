@@ -2,6 +2,8 @@
 
 #include "ops/experts.h"
 
+#include <ATen/ops/searchsorted.h>
+
 #include "backends/backend.h"
 #include "backends/reference/indices.h"
 
@@ -129,16 +131,33 @@ void balance_loss(const KernelCall& c) {
   c.set(1, through_scores(op.scoring, scores, through_shares(scores, dshares)));
 }
 
+// The expert of each of so many routed rows.
+Tensor experts_of_rows(const Tensor& offsets, int64_t rows) {
+  return at::searchsorted(offsets, at::arange(rows, offsets.options()), /*out_int32=*/false,
+                          /*right=*/true) -
+         1;
+}
+
+void grouped_bias(const KernelCall& c) {
+  c.set(0, c.in[0] + c.in[1].index_select(0, experts_of_rows(c.in[2], c.in[0].size(0))));
+}
+
+void grouped_bias_grad(const KernelCall& c) {
+  c.accumulator(0).index_add_(0, experts_of_rows(c.in[1], c.in[0].size(0)), c.in[0]);
+}
+
 }  // namespace
 
 void add_reference_expert_kernels(KernelTable& table) {
   table.insert({{"select_experts", select_experts},
                 {"expert_weights", expert_weights},
                 {"expert_weights_grad", expert_weights_grad},
-                {"sort_by_expert", sort_by_expert},
+                {"sort_by_expert", invariant(sort_by_expert)},
                 {"grouped_linear", grouped_linear},
                 {"grouped_linear_input_grad", grouped_linear_input_grad},
                 {"grouped_linear_weight_grad", grouped_linear_weight_grad},
+                {"grouped_bias", invariant(grouped_bias)},
+                {"grouped_bias_grad", grouped_bias_grad},
                 {"combine", combine},
                 {"combine_grad", combine_grad},
                 {"count_experts", count_experts},

@@ -4,6 +4,7 @@
 
 #include "backends/backend.h"
 #include "backends/head_chunks.h"
+#include "backends/reference/indices.h"
 #include "ops/losses.h"
 
 namespace treadle {
@@ -20,7 +21,8 @@ void logprob_head(const KernelCall& c) {
   const Tensor &h = c.in[0], w = c.in[1].type_as(h);
   const Tensor &logprobs = c.output(0), &lse = c.output(1), &kept = c.output(2);
   for (const HeadChunk& chunk : head_chunks(h.size(0), op.chunk_rows, c.in[2])) {
-    const Tensor logits = chunk.rows_of(h).mm(w.t()), z = logits / op.temperature;
+    const Tensor logits = soft_capped(chunk.rows_of(h).mm(w.t()), op.soft_cap);
+    const Tensor z = logits / op.temperature;
     const Tensor places = flat_targets(chunk, c.in[2], c.in[3], w.size(0));
     chunk.targets_of(logprobs).copy_(
         at::where(chunk.targets_of(c.in[3]) < 0, 0, z.log_softmax(1).take(places)));
@@ -34,7 +36,8 @@ void logprob_head_grad(const KernelCall& c) {
   const Tensor &h = c.in[1], w = c.in[2].type_as(h), &kept = c.in[6];
   const Tensor &dh = c.output(0), &dw = c.accumulator(1);
   for (const HeadChunk& chunk : head_chunks(h.size(0), op.chunk_rows, c.in[3])) {
-    const Tensor logits = chunk.is_in(kept) ? chunk.rows_of(kept) : chunk.rows_of(h).mm(w.t());
+    const Tensor logits = chunk.is_in(kept) ? chunk.rows_of(kept)
+                                            : soft_capped(chunk.rows_of(h).mm(w.t()), op.soft_cap);
     const Tensor picked = logits.new_zeros(logits.sizes()), slopes = chunk.targets_of(c.in[0]);
     picked.view(-1).index_add_(0, flat_targets(chunk, c.in[3], c.in[4], w.size(0)),
                                slopes * chunk.targets_of(c.in[4]).ge(0));
@@ -42,6 +45,7 @@ void logprob_head_grad(const KernelCall& c) {
                               .index_add_(0, chunk.targets_of(c.in[3]) - chunk.first_row, slopes);
     const Tensor p = (logits / op.temperature - chunk.rows_of(c.in[5]).unsqueeze(1)).exp();
     const Tensor dlogits = (picked - p * totals.unsqueeze(1)) / op.temperature;
+    if (op.soft_cap != 0) dlogits.mul_(soft_cap_slope(logits, op.soft_cap));
     chunk.rows_of(dh).copy_(dlogits.mm(w));
     dw.addmm_(dlogits.t(), chunk.rows_of(h));
   }

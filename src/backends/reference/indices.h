@@ -31,6 +31,14 @@ inline Tensor by_head(const Tensor& x, int64_t heads) {
 }
 inline Tensor by_token(const Tensor& x) { return x.transpose(0, 1).flatten(1); }
 
+// 0 is no cap.
+inline Tensor soft_capped(const Tensor& logits, double cap) {
+  return cap == 0 ? logits : (logits / cap).tanh() * cap;
+}
+inline Tensor soft_cap_slope(const Tensor& capped, double cap) {
+  return 1 - (capped / cap).square();
+}
+
 // [H, rows, C]
 inline Tensor blocks_of(const ops::HeadBlocksBase& op, const Tensor& w) {
   return w.unflatten(0, {op.heads, -1}).narrow(1, op.first_row, op.rows);

@@ -17,7 +17,10 @@ namespace {
 
 void fill(const KernelCall& c) { c.output(0).fill_(c.op<ops::Fill>().value); }
 void add(const KernelCall& c) { c.set(0, c.in[0] + c.in[1]); }
-void times_scalar(const KernelCall& c) { c.set(0, c.in[0] * c.in[1]); }
+void multiply(const KernelCall& c) { c.set(0, c.in[0] * c.in[1]); }
+void multiply_grad(const KernelCall& c) {
+  c.set(0, (c.in[0] * c.in[1]).sum_to_size(c.in[2].sizes()));
+}
 void view(const KernelCall& c) { c.set(0, c.in[0]); }
 
 void gather(const KernelCall& c) {
@@ -70,35 +73,63 @@ void bias_grad(const KernelCall& c) {
   c.accumulator(0).add_(c.in[0].view({-1, c.op<ops::BiasGrad>().width}).sum(0));
 }
 
-// f(x) = x * gate(x) for every nonlinearity. Returns the gate and its derivative.
-std::pair<Tensor, Tensor> gate_of(ops::Nonlinearity f, const Tensor& x) {
+// f(x) and its derivative. All but the sigmoid are x * gate(x).
+std::pair<Tensor, Tensor> evaluate(ops::Nonlinearity f, const Tensor& x) {
   using std::numbers::pi;
+  const auto gated = [&](const Tensor& gate, const Tensor& slope) {
+    return std::pair(x * gate, gate + x * slope);
+  };
   switch (f) {
-    case ops::Nonlinearity::silu: return {x.sigmoid(), x.sigmoid() * (-x).sigmoid()};
+    case ops::Nonlinearity::sigmoid: return {x.sigmoid(), x.sigmoid() * (-x).sigmoid()};
+    case ops::Nonlinearity::silu: return gated(x.sigmoid(), x.sigmoid() * (-x).sigmoid());
     case ops::Nonlinearity::gelu:
-      return {0.5 * (1 + (x / std::sqrt(2)).erf()), (-0.5 * x * x).exp() / std::sqrt(2 * pi)};
+      return gated(0.5 * (1 + (x / std::sqrt(2)).erf()), (-0.5 * x * x).exp() / std::sqrt(2 * pi));
     case ops::Nonlinearity::gelu_tanh: {
       const double k = std::sqrt(2 / pi), cubic = 0.044715;
       const Tensor t = (k * (x + cubic * x * x * x)).tanh();
-      return {0.5 * (1 + t), 0.5 * (1 - t * t) * k * (1 + 3 * cubic * x * x)};
+      return gated(0.5 * (1 + t), 0.5 * (1 - t * t) * k * (1 + 3 * cubic * x * x));
     }
     case ops::Nonlinearity::relu: break;
   }
-  return {x.gt(0).type_as(x), x * 0};
+  return gated(x.gt(0).type_as(x), x * 0);
 }
 
 void activation(const KernelCall& c) {
-  const Tensor y = c.in[0] * gate_of(c.op<ops::Activation>().f, c.in[0]).first;
+  const Tensor y = evaluate(c.op<ops::Activation>().f, c.in[0]).first;
   c.set(0, c.in.size() == 2 ? y * c.in[1] : y);
 }
 
 void activation_grad(const KernelCall& c) {
+  const Tensor& dy = c.in[0];
+  const auto [value, slope] = evaluate(c.op<ops::ActivationGrad>().f, c.in[1]);
+  if (c.in.size() == 2) return c.set(0, dy * slope);
+  c.set(0, dy * slope * c.in[2]);
+  c.set(1, dy * value);
+}
+
+void soft_cap(const KernelCall& c) { c.set(0, soft_capped(c.in[0], c.op<ops::SoftCap>().cap)); }
+
+// The gate and the other factor.
+std::pair<Tensor, Tensor> clamped_halves(const ops::ClampedSwigluBase& op, const Tensor& x) {
+  return {x.slice(1, 0, {}, 2).clamp_max(op.limit),
+          x.slice(1, 1, {}, 2).clamp(-op.limit, op.limit) + 1};
+}
+
+void clamped_swiglu(const KernelCall& c) {
+  const auto& op = c.op<ops::ClampedSwiglu>();
+  const auto [gate, up] = clamped_halves(op, c.in[0]);
+  c.set(0, up * gate * (op.alpha * gate).sigmoid());
+}
+
+void clamped_swiglu_grad(const KernelCall& c) {
+  const auto& op = c.op<ops::ClampedSwigluGrad>();
   const Tensor &dy = c.in[0], &x = c.in[1];
-  const auto [gate, slope] = gate_of(c.op<ops::ActivationGrad>().f, x);
-  const Tensor dx = dy * (gate + x * slope);
-  if (c.in.size() == 2) return c.set(0, dx);
-  c.set(0, dx * c.in[2]);
-  c.set(1, dy * x * gate);
+  const auto [gate, up] = clamped_halves(op, x);
+  const Tensor s = (op.alpha * gate).sigmoid();
+  const Tensor dgate =
+      dy * up * s * (1 + op.alpha * gate * (1 - s)) * x.slice(1, 0, {}, 2).le(op.limit);
+  const Tensor dup = dy * gate * s * x.slice(1, 1, {}, 2).abs().le(op.limit);
+  c.set(0, at::cat({dgate.unsqueeze(2), dup.unsqueeze(2)}, 2));
 }
 
 // The normed rows, before the weight, and 1 / their deviation.
@@ -127,7 +158,10 @@ void rope_table(const KernelCall& c) {
   const auto& op = c.op<ops::RopeTable>();
   const Tensor frequencies = device_constant(op.frequencies, c.device());
   const Tensor angles = c.in[0].to(at::kFloat).outer(frequencies).to(at::kDouble);
-  c.set(0, at::cat({angles.cos(), angles.sin()}, 1) * op.scale);
+  const Tensor table = at::cat({angles.cos(), angles.sin()}, 1) * op.scale;
+  if (op.boost == 0) return c.set(0, table);
+  const Tensor periods = c.in[0].div(op.boost_period, "floor").to(at::kDouble).unsqueeze(1);
+  c.set(0, table * (1 + op.boost * periods.log1p()));
 }
 
 void rope(const KernelCall& c) {
@@ -161,8 +195,10 @@ struct SegmentAttention {
     k = by_head(qkv[1].index_select(0, key_rows)).repeat_interleave(group, 0);
     v = by_head(qkv[2].index_select(0, key_rows)).repeat_interleave(group, 0);
     const int64_t s = segment.num_keys();
-    const Tensor future = future_keys(s - queries.length, queries.length, s, q.device());
-    scores = (q.bmm(k.mT()) * op.scale).masked_fill(future, -INFINITY);
+    const int64_t first = s - queries.length;
+    Tensor unseen = future_keys(first, queries.length, s, q.device());
+    if (op.window > 0) unseen |= ~future_keys(first - op.window, queries.length, s, q.device());
+    scores = (q.bmm(k.mT()) * op.scale).masked_fill(unseen, -INFINITY);
   }
 
   Tensor own_rows(const Tensor& x) const { return x.narrow(0, queries.begin, queries.length); }
@@ -173,21 +209,25 @@ struct SegmentAttention {
 };
 
 void attention(const KernelCall& c) {
+  const auto& op = c.op<ops::Attention>();
   const Tensor &out = c.output(0), &lse = c.output(1);
-  for (const AttentionSegment& segment : c.layout) {
-    const SegmentAttention a(c.op<ops::Attention>(), segment, c.in);
-    a.own_rows(out).copy_(by_token(a.scores.softmax(2).bmm(a.v)));
-    a.own_rows(lse).copy_(a.scores.logsumexp(2).t());
+  for (const AttentionSegment& segment : trim_to_window(c.layout, op.window)) {
+    const SegmentAttention a(op, segment, c.in);
+    Tensor total = a.scores.logsumexp(2, /*keepdim=*/true);
+    if (c.in.size() == 4) total = total.logaddexp(c.in[3].view({-1, 1, 1}));
+    a.own_rows(out).copy_(by_token((a.scores - total).exp().bmm(a.v)));
+    a.own_rows(lse).copy_(total.squeeze(2).t());
   }
 }
 
 void attention_grad(const KernelCall& c) {
   const auto& op = c.op<ops::AttentionGrad>();
   const Tensor &dq = c.output(0), &dk = c.accumulator(1), &dv = c.accumulator(2);
-  for (const AttentionSegment& segment : c.layout) {
+  for (const AttentionSegment& segment : trim_to_window(c.layout, op.window)) {
     const SegmentAttention a(op, segment, c.in.subspan(1));
     const Tensor dout = a.by_head(a.own_rows(c.in[0]));
-    const Tensor p = a.scores.softmax(2), dp = dout.bmm(a.v.mT());
+    const Tensor p = (a.scores - a.own_rows(c.in[5]).t().unsqueeze(2)).exp(),
+                 dp = dout.bmm(a.v.mT());
     const Tensor ds = p * (dp - (dp * p).sum(2, true)) * op.scale;
     a.own_rows(dq).copy_(by_token(ds.bmm(a.k)));
     a.add_to_keys(dk, ds.mT().bmm(a.q));
@@ -195,16 +235,27 @@ void attention_grad(const KernelCall& c) {
   }
 }
 
+void sinks_grad(const KernelCall& c) {
+  const Tensor& lse = c.in[2];
+  const Tensor delta =
+      (c.in[0] * c.in[1]).unflatten(1, {lse.size(1), c.in[0].size(1) / lse.size(1)}).sum(2);
+  c.set(0, -((c.in[3] - lse).exp() * delta).sum(0));
+}
+
 }  // namespace
 
 void add_reference_layer_kernels(KernelTable& table) {
-  table.insert({{"fill", fill},
+  table.insert({{"fill", invariant(fill)},
                 {"add", add},
-                {"times_scalar", times_scalar},
-                {"view", view},
-                {"keys", view},
-                {"stop_gradient", view},
-                {"scale", scale},
+                {"multiply", invariant(multiply)},
+                {"multiply_grad", multiply_grad},
+                {"soft_cap", soft_cap},
+                {"clamped_swiglu", clamped_swiglu},
+                {"clamped_swiglu_grad", clamped_swiglu_grad},
+                {"view", invariant(view)},
+                {"keys", invariant(view)},
+                {"stop_gradient", invariant(view)},
+                {"scale", invariant(scale)},
                 {"concat", concat},
                 {"split", split},
                 {"add_low_rank", add_low_rank},
@@ -223,6 +274,7 @@ void add_reference_layer_kernels(KernelTable& table) {
                 {"rope_table", rope_table},
                 {"rope", rope},
                 {"attention", attention},
+                {"sinks_grad", sinks_grad},
                 {"attention_grad", attention_grad}});
 }
 

@@ -35,6 +35,7 @@ ModelDefinition read_model(const py::dict& model, bool with_adapters, bool with_
         get<double>(model, "mtp_loss_weight"), get<double>(model, "indexer_loss_weight"),
         get<std::string>(model, "indexer_loss") == "dense",
         get<double>(model, "balance_loss_weight"), get<double>(model, "router_bias_rate")};
+    options.train_per_layer_embeddings = get<bool>(model, "train_per_layer_embeddings");
   }
   ModelDefinition definition =
       define_model(Config::parse(get<std::string>(model, "config")), options);

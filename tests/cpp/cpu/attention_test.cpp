@@ -56,6 +56,10 @@ std::vector<Problem> test_problems(std::mt19937& random) {
       problems.push_back(make_problem({kv_heads * between(1, 4), kv_heads, dim}, forest, random));
     }
   }
+  for (Problem p : std::vector(problems)) {
+    p.shape.window = between(1, between(1, 110));
+    problems.push_back(std::move(p));
+  }
   return problems;
 }
 
@@ -95,7 +99,8 @@ Results<Doubles> reference(const Problem& p, const Floats& dout) {
   for (const AttentionSegment& segment : p.layout) {
     const std::vector<int32_t> rows = key_rows(segment);
     for (int32_t i = 0; i < segment.queries.length; ++i) {
-      const std::span seen(rows.data(), rows.size() - segment.queries.length + i + 1);
+      std::span seen(rows.data(), rows.size() - segment.queries.length + i + 1);
+      if (p.shape.window > 0) seen = seen.last(std::min<size_t>(seen.size(), p.shape.window));
       for (int64_t h = 0; h < p.shape.heads; ++h) {
         add_reference(p, dout, (segment.queries.begin + i) * p.shape.heads + h, seen, r);
       }

@@ -140,7 +140,7 @@ std::vector<std::pair<Tokens, std::vector<float>>> sample(const std::shared_ptr<
       at::kPrivateUse1,
       records ? some : [](Device) { return std::unique_ptr<CudaGraphRecorder>(); });
   const SamplingOptions options{
-      .n = 3, .max_tokens = 14, .stop_tokens = {1, 2, 3, 4}, .max_sequences = 7};
+      .n = 3, .max_tokens = 20, .stop_tokens = {1, 2, 3, 4}, .max_sequences = 7};
   std::vector<std::pair<Tokens, std::vector<float>>> drawn;
   for (const Group& group :
        Rollout(model, {{5, 6, 7}, Tokens(252, 9), {8}, {20, 21}}, options).finish()) {
@@ -151,7 +151,16 @@ std::vector<std::pair<Tokens, std::vector<float>>> sample(const std::shared_ptr<
 }
 
 TEST(Decoding, ReplaysRecordedStepsWithTheSameResults) {
-  for (const char* config : {kDense, kSparse}) {
+  constexpr const char* kRecurrent = R"({"model_type": "qwen3_5_text", "vocab_size": 50,
+      "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "head_dim": 8,
+      "num_attention_heads": 2, "num_key_value_heads": 1, "full_attention_interval": 2,
+      "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8,
+      "linear_value_head_dim": 8, "initializer_range": 0.3})";
+  constexpr const char* kWindowed = R"({"model_type": "gpt_oss", "vocab_size": 50,
+      "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8,
+      "num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 4,
+      "sliding_window": 5, "initializer_range": 0.3})";
+  for (const char* config : {kDense, kSparse, kRecurrent, kWindowed}) {
     const auto model = model_on(kPretend, config);
     pretend_take_launches();
     const auto expected = sample(model, /*records=*/false);

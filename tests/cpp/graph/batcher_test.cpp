@@ -5,6 +5,8 @@
 #include <map>
 #include <random>
 
+#include "batch/symbols.h"
+
 namespace treadle {
 namespace {
 
@@ -13,11 +15,18 @@ struct Outcome {
   int64_t tokens_computed = 0;
 };
 
-// A stand-in for the model, whose draw depends on every token that it can see in the cache. A page
-// that is shared wrongly or reused too early changes what comes out.
-Outcome run(const std::vector<Tokens>& prompts, const SamplingOptions& options, int64_t slots) {
-  Batcher batcher(prompts, options, /*position_limit=*/60, slots);
-  Tokens cache(batcher.cache_slots());
+uint32_t mix(uint32_t hash, int32_t token) { return hash * 31 + token + 1; }
+
+// A stand-in for the model, with a full layer, two windows and a recurrent state. Its draw depends
+// on all that those see. A page that is shared wrongly or reused too early changes what comes out.
+Outcome run(const std::vector<Tokens>& prompts, const SamplingOptions& options, double bytes) {
+  const SlotBytes slot_bytes{{{0, 1}, {3, 1}, {20, 1}}, /*state=*/8};
+  Batcher batcher(prompts, options, /*position_limit=*/60, slot_bytes, bytes);
+  std::map<int64_t, Tokens> caches;
+  for (const auto& [window, each] : slot_bytes.keys) {
+    caches[window].resize(batcher.cache_sizes().at(for_window(symbols::kKeys, window)));
+  }
+  std::vector<uint32_t> states(batcher.cache_sizes().at(symbols::kStates));
   Outcome outcome;
   while (batcher.has_work()) {
     batcher.next_batch();  // As if cancelled.
@@ -25,17 +34,25 @@ Outcome run(const std::vector<Tokens>& prompts, const SamplingOptions& options, 
     EXPECT_LE(std::ssize(batch.tokens), options.micro_batch_tokens);
     if (batch.tokens.empty()) throw std::logic_error("no progress");
     outcome.tokens_computed += std::ssize(batch.tokens);
-    for (size_t i = 0; i < batch.tokens.size(); ++i) cache.at(batch.slots[i]) = batch.tokens[i];
 
     std::vector<uint32_t> hashes(batch.tokens.size());
-    for (const AttentionSegment& segment : batch.layout) {
-      const int32_t last = segment.queries.end() - 1;
-      EXPECT_EQ(batch.positions[last], segment.num_keys() - 1);
-      for (RowRange range : segment.keys) {
-        for (int32_t slot = range.begin; slot < range.end(); ++slot) {
-          hashes[last] = hashes[last] * 31 + cache.at(slot) + 1;
-        }
+    for (const auto& [window, keys] : batch.keys) {
+      Tokens& cache = caches.at(window);
+      for (size_t i = 0; i < batch.tokens.size(); ++i) cache.at(keys.slots[i]) = batch.tokens[i];
+      const int64_t count = window == 0 ? 60 : window;
+      const std::vector<int32_t> seen = last_key_rows(keys.layout, count);
+      for (size_t i = 0; i < seen.size(); ++i) {
+        if (seen[i] >= 0) hashes[i / count] = mix(hashes[i / count], cache.at(seen[i]));
       }
+    }
+    for (const AttentionSegment& segment : batch.keys.at(0).layout) {
+      const RowRange rows = segment.queries;
+      EXPECT_EQ(batch.positions[rows.end() - 1], segment.num_keys() - 1);
+      uint32_t state =
+          batch.states_from[rows.begin] < 0 ? 0 : states.at(batch.states_from[rows.begin]);
+      for (int32_t row = rows.begin; row < rows.end(); ++row)
+        hashes[row] += state = mix(state, batch.tokens[row]);
+      states.at(batch.states_to[rows.begin]) = state;
     }
     Tokens drawn;
     for (size_t i = 0; i < batch.uniforms.size(); ++i) {
@@ -76,7 +93,7 @@ TEST(Batcher, LimitsChangeNoSampleAndNoTokenIsComputedTwice) {
     }
     options.max_sequences = up_to(8);
     options.micro_batch_tokens = up_to(30);
-    const Outcome tight = run(prompts, options, up_to(300));
+    const Outcome tight = run(prompts, options, up_to(1500));
     EXPECT_EQ(tight.completions, roomy.completions) << "seed " << seed;
     EXPECT_EQ(tight.tokens_computed, needed);
   }

@@ -74,8 +74,10 @@ struct Sequence {
   Tensor seen(const Tensor& x) const { return x.slice(0, key_begin, key_end).transpose(0, 1); }
 };
 
-// `sizes` are cum_seq_q, cum_seq_k, max_q, max_k, dropout_p and is_causal.
-std::vector<Sequence> sequences_of(const c10::IValue* qkv, const c10::IValue* sizes, double scale) {
+// `sizes` are cum_seq_q, cum_seq_k, max_q, max_k, dropout_p and is_causal. `options` are the scale
+// and window_size_left.
+std::vector<Sequence> sequences_of(const c10::IValue* qkv, const c10::IValue* sizes,
+                                   const c10::IValue* options) {
   for (int i = 0; i < 3; ++i) {
     const Tensor& x = qkv[i].toTensor();
     require_aligned(x);
@@ -94,8 +96,10 @@ std::vector<Sequence> sequences_of(const c10::IValue* qkv, const c10::IValue* si
     s.v = s.seen(v).to(at::kFloat).repeat_interleave(q.size(1) / k.size(1), 0);
     const int64_t t = s.q.size(1), n = s.k.size(1);
     TORCH_CHECK(t <= sizes[2].toInt() && n <= sizes[3].toInt() && n > 0);
-    s.scores = s.q.bmm(s.k.mT()) * scale;
+    s.scores = s.q.bmm(s.k.mT()) * options[0].toDouble();
     if (sizes[5].toBool()) s.scores.add_(s.q.new_full({t, n}, -INFINITY).triu(n - t + 1));
+    if (!options[1].isNone())
+      s.scores.add_(s.q.new_full({t, n}, -INFINITY).tril(n - t - options[1].toInt() - 1));
     sequences.push_back(s);
   }
   return sequences;
@@ -104,7 +108,7 @@ std::vector<Sequence> sequences_of(const c10::IValue* qkv, const c10::IValue* si
 Values flash_forward(const Values& in) {
   const Tensor& q = in[0].toTensor();
   const Tensor out = q.new_empty(q.sizes()), lse = q.new_empty({q.size(1), q.size(0)}, at::kFloat);
-  for (const Sequence& s : sequences_of(&in[0], &in[3], in[10].toDouble())) {
+  for (const Sequence& s : sequences_of(&in[0], &in[3], &in[10])) {
     s.own(out).copy_(s.scores.softmax(2).bmm(s.v));
     s.own(lse.t()).copy_(s.scores.logsumexp(2));
   }
@@ -119,7 +123,7 @@ Values flash_backward(const Values& in) {
   require_aligned(in[4].toTensor());
   const double scale = in[14].toDouble();
   const Tensor dq = q.new_full(q.sizes(), NAN), dk = k.new_full(k.sizes(), NAN), dv = dk.clone();
-  for (const Sequence& s : sequences_of(&in[1], &in[6], scale)) {
+  for (const Sequence& s : sequences_of(&in[1], &in[6], &in[14])) {
     const Tensor dout = s.own(in[0].toTensor()).to(at::kFloat);
     const Tensor p = (s.scores - s.own(lse.t()).unsqueeze(2)).exp();
     const Tensor ds = p * (dout.bmm(s.v.mT()) - (dout * s.own(in[4].toTensor())).sum(2, true));

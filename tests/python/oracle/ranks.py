@@ -31,6 +31,19 @@ MODELS = {
     "dense-lora": ("llama-biased", {}, {"lora": _engine.Lora(rank=3)}),
     **{name: (name, {}, {}) for name in ("llama", "llama-biased", "qwen2", "gpt2", "qwen3-moe")},
     "deepseek": ("deepseek-lite", SIX_HEADS, {}),
+    **{
+        name: (name, {}, {})
+        for name in ("qwen3.5", "qwen3.5-moe", "gemma3", "gemma4-moe", "gpt-oss")
+    },
+    **{
+        name: (name, {}, {})
+        for name in ("mistral", "ministral3", "lfm2", "phi3", "smollm3", "olmo3", "glm4-moe")
+    },
+    "gemma4": ("gemma4", {}, {"train_per_layer_embeddings": True}),
+    **{
+        f"{name}-lora": (name, {}, {"lora": _engine.Lora(rank=3)})
+        for name in ("qwen3.5", "gpt-oss", "phi3")
+    },
 }
 
 

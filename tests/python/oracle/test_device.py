@@ -22,6 +22,7 @@ from tiny_models import (
 from treadle import _engine
 
 FAMILIES = ["qwen3", "llama-biased", "gpt2", "qwen3-moe", "deepseek", "glm"]
+FAMILIES += ["qwen3.5-moe", "gemma4", "gpt-oss", "lfm2", "ministral3"]
 STEPS = [rows_of([4, 45, 17, 9, 2, 25]), rows_of([31], 1)]
 
 

@@ -20,6 +20,16 @@ OTHERS = [
         for name in ("llama", "llama-biased", "qwen2", "gpt2", "dense-lora")
     ),
     *((name, "cp=2 tp=2 pp=2 ep=2") for name in ("qwen3-moe", "deepseek", "glm-lora")),
+    *((name, "dp=2 tp=2 pp=2") for name in ("qwen3.5", "qwen3.5-lora")),
+    ("qwen3.5-moe", "dp=2 tp=2 pp=2 ep=2"),
+    *(
+        (name, "cp=2 tp=2 pp=2 ep=2")
+        for name in ("gemma4-moe", "gpt-oss", "gpt-oss-lora", "glm4-moe")
+    ),
+    *((name, "cp=2 tp=2 pp=2") for name in ("gemma3", "lfm2", "olmo3", "phi3-lora")),
+    *((name, "cp=2 tp=2") for name in ("mistral", "ministral3", "phi3", "smollm3")),
+    ("gemma4", "cp=2 tp=2 pp=2 layout=Ett|tttL"),
+    ("gemma4", "dp=2 pp=2 schedule=zbv"),
 ]
 
 
@@ -104,6 +114,12 @@ def flat(nested):
         ("dense", "dp=2 pp=2"),
         ("dense", "tp=3 cp=2"),
         ("gpt2", "tp=4 dp=2"),
+        ("qwen3.5", "tp=2 pp=2"),
+        ("qwen3.5-moe", "dp=2 ep=2 pp=3"),
+        ("gemma4", "tp=2 pp=2 layout=Ettt|ttL"),
+        ("gpt-oss", "tp=2 dp=2 ep=2"),
+        ("lfm2", "tp=2 cp=2"),
+        ("olmo3", "tp=2"),
         ("glm", "dp=2 cp=2 ep=4 pp=2 schedule=zbv"),
         ("glm", "tp=3 dp=2 ep=2"),
         ("glm", "dp=6 ep=3"),

@@ -41,7 +41,94 @@ GLM = LATENT | {"index_n_heads": 16, "index_head_dim": 12, "index_topk": 12, "pa
 GLM |= {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
+SLIDING, FULL = "sliding_attention", "full_attention"
+WINDOWED = DECODER | {"sliding_window": 7}
+GEMMA = WINDOWED | {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, SLIDING], "head_dim": 10}
+GEMMA4 = GEMMA | {"global_head_dim": 16, "vocab_size_per_layer_input": VOCAB}
+DELTA = {"num_hidden_layers": 3, "full_attention_interval": 2, "head_dim": 16}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {"linear_key_head_dim": 10, "linear_value_head_dim": 36}
+# A head's first output is near zero where q and k are near right angles. Under a smaller epsilon its
+# norm magnifies rounding, and transformers' own gradients are 2e-4 from those in fp64.
+DELTA |= {"rms_norm_eps": 1e-4}
+BOOSTED = {"rope_theta": 1e4, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.3, 2.0],
+    "long_factor": [2.0, 3.0, 9.0],
+}
+
 FAMILIES = {
+    "qwen3.5": ("qwen3_5_text", DECODER | DELTA | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        MOE | DELTA | {"num_experts": 6, "shared_expert_intermediate_size": 14},
+    ),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | {"query_pre_attn_scalar": 20, "final_logit_softcapping": 3.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL]}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 12, "final_logit_softcapping": 3.0},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_key_value_heads": 6, "num_global_key_value_heads": 2}
+        | {
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 20,
+        },
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        WINDOWED
+        | {"head_dim": 10, "intermediate_size": 32, "hidden_size": 64, "swiglu_limit": 1.5}
+        | {"num_local_experts": 6, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    ),
+    "mistral": ("mistral", WINDOWED),
+    "ministral3": (
+        "ministral3",
+        DECODER | {"head_dim": 10, "rope_parameters": YARN | BOOSTED | {"factor": 32.0}},
+    ),
+    "lfm2": (
+        "lfm2",
+        DECODER
+        | {
+            "num_hidden_layers": 3,
+            "full_attn_idxs": [1],
+            "conv_bias": True,
+            "block_multiple_of": 8,
+        },
+    ),
+    "phi3": (
+        "phi3",
+        WINDOWED
+        | {"pad_token_id": 2, "partial_rotary_factor": 0.75, "rope_parameters": LONGROPE}
+        | {"original_max_position_embeddings": 256},
+    ),
+    "smollm3": (
+        "smollm3",
+        WINDOWED | {"pad_token_id": 2, "no_rope_layer_interval": 2, "use_sliding_window": True},
+    ),
+    "olmo3": (
+        "olmo3",
+        WINDOWED | {"layer_types": [SLIDING, FULL], "rope_scaling": YARN, "attention_bias": True},
+    ),
+    "glm4-moe": (
+        "glm4_moe",
+        MOE | {"n_routed_experts": 8, "head_dim": 12, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "qwen2-windows": ("qwen2", WINDOWED | {"use_sliding_window": True, "max_window_layers": 1}),
     "glm": ("glm_moe_dsa", GLM),
     "deepseek": ("deepseek_v3", LATENT | {"n_group": 4, "topk_group": 2, "n_shared_experts": 2}),
     "deepseek-lite": (
@@ -99,9 +186,15 @@ def randomize(model):
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.1)
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.6, 1.2)
         for name, parameter in model.named_parameters():
-            is_scale = parameter.dim() == 1 and name.endswith("weight")
+            # Some norms multiply by 1 + weight, and so start at zero.
+            is_scale = name.endswith(("weight", "scale")) and bool(parameter.eq(1).all())
             parameter.normal_(1.0 if is_scale else 0.0, 0.2 if parameter.dim() == 1 else 0.12)
+            if "q_norm" in name and model.config.model_type.startswith("gemma4"):
+                parameter *= len(parameter) ** -0.5  # Nothing else scales its scores.
+            parameter.requires_grad_("embed_tokens_per_layer" not in name)
     return model
 
 
@@ -159,7 +252,8 @@ def by_expert(tensors):
 
 def peer_gradients(peer):
     grads = {name: p.grad for name, p in peer.named_parameters() if p.grad is not None}
-    return {name: grad.flatten() for name, grad in by_expert(grads).items()}
+    stays_fused = peer.config.model_type.startswith(("gemma4", "gpt_oss"))
+    return {name: g.flatten() for name, g in (grads if stays_fused else by_expert(grads)).items()}
 
 
 def tensors_in(folder):

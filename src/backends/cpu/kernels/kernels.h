@@ -15,6 +15,7 @@
 #include <span>
 #include <string_view>
 
+#include "backends/cpu/kernels/recurrent_kernels.h"
 #include "backends/cpu/kernels/sparse_kernels.h"
 #include "batch/attention_layout.h"
 
@@ -35,6 +36,8 @@ struct AttentionShape {
   int64_t head_dim = 0;
   int64_t key_rows = 0;  // Rows in k and v.
   float scale = 1;
+  int32_t window = 0;            // A query sees only its last so many keys; 0 for all.
+  const float* sinks = nullptr;  // If any: one more score for each head, whose value is zero.
 };
 
 // In each head, channels [offset, offset + width) turn in pairs and the others are copied. A pair
@@ -56,7 +59,13 @@ struct NormShape {
   bool centered = false;
 };
 
-enum class Activation { silu, gelu, gelu_tanh, relu };
+enum class Activation { silu, gelu, gelu_tanh, relu, sigmoid };
+
+// As ops::ClampedSwiglu.
+struct Swiglu {
+  float alpha = 1;
+  float limit = 0;
+};
 
 // The distribution that a token is drawn from: softmax(logits * inverse_temperature), cut to the
 // top_k likeliest (0: all), then to the fewest likeliest that hold top_p of what is left.
@@ -119,6 +128,13 @@ struct Kernels {
   // `dup` is null when `up` is.
   void (*activation_grad)(Activation f, const float* dy, const float* x, const float* up, int64_t n,
                           float* dx, float* dup);
+  // x has 2n elements. Invariant in each pair.
+  void (*clamped_swiglu)(Swiglu f, const float* x, int64_t n, float* y);
+  void (*clamped_swiglu_grad)(Swiglu f, const float* dy, const float* x, int64_t n, float* dx);
+  // y = cap * tanh(x / cap); y may be x. Invariant in each element.
+  void (*soft_cap)(const float* x, int64_t n, float cap, float* y);
+  // Turns the gradient of y into that of x, in place.
+  void (*soft_cap_grad)(const float* y, int64_t n, float cap, float* grad);
 
   // For each row of z = logits[rows, width] * inverse_temperature: its log-sum-exp, and the entropy
   // of softmax(z). A row holding NaN gives NaN. Invariant.
@@ -142,6 +158,7 @@ struct Kernels {
                 float* exp_avg_sq, uint16_t* rounded);
 
   SparseKernels sparse;
+  RecurrentKernels recurrent;
 };
 
 // The kernel sets that this machine can run, fastest first. The last is always "portable".

@@ -19,13 +19,14 @@ int32_t common_keys(const QueryRun& a, const QueryRun& b) {
 }  // namespace
 
 void cut_into_runs(std::span<const AttentionSegment> layout, int64_t max_queries,
-                   std::vector<QueryRun>& runs) {
+                   std::vector<QueryRun>& runs, int32_t window) {
   runs.clear();
   for (const AttentionSegment& segment : layout) {
     const int32_t queries = segment.queries.length, earlier_keys = segment.num_keys() - queries;
     for (int32_t done = 0; done < queries;) {
       const auto length = static_cast<int32_t>(std::min<int64_t>(max_queries, queries - done));
-      runs.push_back({&segment, {segment.queries.begin + done, length}, earlier_keys + done + 1});
+      runs.push_back(
+          {&segment, {segment.queries.begin + done, length}, earlier_keys + done + 1, window});
       done += length;
     }
   }
@@ -39,7 +40,9 @@ void join_siblings(std::span<const QueryRun> runs, int64_t max_queries,
       QueryBlock& block = blocks.back();
       const int32_t common = common_keys(block.runs.front(), run);
       // A cousin, which shares less than the siblings so far, starts a block of its own.
-      if (common > 0 && common >= block.shared_keys) {
+      // With a window, the scores of a run that sees none of the shared keys would lie far apart.
+      if (common > std::max(block.runs.front().start(), run.start()) &&
+          common >= block.shared_keys) {
         if (block.runs.size() == 1) block.shared_keys = common;
         block.runs = {block.runs.data(), block.runs.size() + 1};
         block.queries += run.queries.length;
@@ -53,7 +56,7 @@ void join_siblings(std::span<const QueryRun> runs, int64_t max_queries,
 RowRange covered_keys(std::span<const QueryRun> runs) {
   int32_t begin = std::numeric_limits<int32_t>::max(), end = 0;
   for (const QueryRun& run : runs) {
-    for_each_key_range(*run.segment, 0, run.last_keys(), [&](RowRange keys) {
+    for_each_key_range(*run.segment, run.start(), run.last_keys(), [&](RowRange keys) {
       begin = std::min(begin, keys.begin);
       end = std::max(end, keys.end());
     });

@@ -1,6 +1,7 @@
 // Cuts an attention layout into the pieces that the kernels take one at a time.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -14,9 +15,14 @@ struct QueryRun {
   const AttentionSegment* segment = nullptr;
   RowRange queries;
   int32_t first_keys = 0;  // How many keys the first query sees; each later one sees one more.
+  int32_t window = 0;      // If not 0, of those keys each sees only the last so many.
 
   int32_t last_keys() const { return first_keys + queries.length - 1; }
-  int64_t pairs() const { return int64_t{queries.length} * last_keys(); }
+  // The position of the first key that a query sees.
+  int32_t start(int32_t query = 0) const {
+    return window == 0 ? 0 : std::max(first_keys + query - window, 0);
+  }
+  int64_t pairs() const { return int64_t{queries.length} * (last_keys() - start()); }
 };
 
 // Runs whose first `shared_keys` keys are the same rows, which are then read once for all.
@@ -28,7 +34,7 @@ struct QueryBlock {
 
 // Replaces `runs` with the layout's queries in order, at most `max_queries` to a run.
 void cut_into_runs(std::span<const AttentionSegment> layout, int64_t max_queries,
-                   std::vector<QueryRun>& runs);
+                   std::vector<QueryRun>& runs, int32_t window = 0);
 
 // Replaces `blocks` with `runs` in order, siblings together, at most `max_queries` to a block.
 void join_siblings(std::span<const QueryRun> runs, int64_t max_queries,

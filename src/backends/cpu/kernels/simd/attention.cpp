@@ -33,8 +33,9 @@ struct Arguments {
 
 struct Row {
   int64_t index;  // In lse.
-  int32_t keys;   // How many it sees.
-  float total;    // Of its unnormalised weights.
+  int32_t start;  // It sees the positions [start, keys).
+  int32_t keys;
+  float total;  // Of its unnormalised weights.
 };
 
 // The rows [first_row, end_row) of a block against the keys at positions [first_key, end_key).
@@ -51,6 +52,12 @@ struct Workspace {
   std::vector<Patch> patches;  // Those of a row are in order of position.
   Scratch queries, scores, sums, chunk;
 };
+
+int32_t first_seen(const QueryBlock& block) {
+  int32_t first = INT32_MAX;
+  for (const QueryRun& run : block.runs) first = std::min(first, run.start());
+  return first;
+}
 
 class BlockAttention {
  public:
@@ -82,20 +89,27 @@ class BlockAttention {
   void lay_out(const QueryBlock& block) {
     const int64_t heads = args_.shape.heads, group = heads / args_.shape.kv_heads;
     rows_.clear();
-    patches_.assign(1, {block.runs[0].segment, 0, block.queries * group, 0, block.shared_keys});
+    origin_ = first_seen(block);
+    patches_.assign(1,
+                    {block.runs[0].segment, 0, block.queries * group, origin_, block.shared_keys});
     int32_t most_keys = 0;
     for (const QueryRun& run : block.runs) {
       const auto first_row = static_cast<int64_t>(rows_.size());
       for (int32_t i = 0; i < run.queries.length; ++i) {
         const int64_t index = (run.queries.begin + i) * heads + kv_head_ * group;
-        for (int64_t h = 0; h < group; ++h) rows_.push_back({index + h, run.first_keys + i, 0});
+        for (int64_t h = 0; h < group; ++h)
+          rows_.push_back({index + h, run.start(i), run.first_keys + i, 0});
       }
       patches_.push_back({run.segment, first_row, first_row + run.queries.length * group,
-                          block.shared_keys, run.last_keys()});
+                          std::max(block.shared_keys, run.start()), run.last_keys()});
       most_keys = std::max(most_keys, run.last_keys());
     }
     // Room for a last vector that starts anywhere.
-    score_stride_ = odd_lines(most_keys + kLanes);
+    score_stride_ = odd_lines(most_keys - origin_ + kLanes);
+  }
+
+  float* scores_of(int64_t row, int32_t key) const {
+    return scores_ + row * score_stride_ + (key - origin_);
   }
 
   void load_queries() {
@@ -133,28 +147,31 @@ class BlockAttention {
                 .a_row_stride = padded_dim_,
                 .b = chunk_,
                 .b_stride = kChunkKeys,
-                .c = scores_ + row * score_stride_ + key,
+                .c = scores_of(row, key),
                 .c_stride = score_stride_,
                 .depth = dim_},
                patch.end_row - row, ceil_div(count, kLanes));
     }
   }
 
+  // A row's vectors start at the first key that it sees.
   void exponentiate() {
-    float* scores = scores_;
-    for (Row& row : rows_) {
-      const int64_t padded = round_up(row.keys, kLanes), last = padded - kLanes;
-      store(scores + last, first_lanes(load(scores + last), row.keys - last, -kInfinity));
-      const float peak = max_of(scores, padded);
+    for (int64_t index = 0; Row & row : rows_) {
+      float* const scores = scores_of(index++, row.start);
+      const int64_t seen = row.keys - row.start, padded = round_up(seen, kLanes),
+                    last = padded - kLanes;
+      store(scores + last, first_lanes(load(scores + last), seen - last, -kInfinity));
+      const float* const sinks = args_.shape.sinks;
+      const float sink = sinks ? sinks[row.index % args_.shape.heads] : -kInfinity;
+      const float peak = std::max(max_of(scores, padded), sink);
       Vec total = {};
       for (int64_t i = 0; i < padded; i += kLanes) {
         const Vec weights = exp(load(scores + i) - peak);
         store(scores + i, weights);
         total += weights;
       }
-      row.total = sum_of_lanes(total);
+      row.total = sum_of_lanes(total) + (sinks ? std::exp(sink - peak) : 0);
       args_.lse[row.index] = peak + std::log(row.total);
-      scores += score_stride_;
     }
   }
 
@@ -187,10 +204,13 @@ class BlockAttention {
   // by a weight of zero would not do: it lets in a later key's NaN.
   void mix_tile(int64_t first, int64_t end, int32_t key, int32_t count, const float* values,
                 int64_t stride) {
-    const auto seen_by = [&](int64_t row) { return std::clamp(rows_[row].keys - key, 0, count); };
+    const auto seen_by = [&](int64_t row) {
+      return std::pair(std::clamp(rows_[row].start - key, 0, count),
+                       std::clamp(rows_[row].keys - key, 0, count));
+    };
     const auto extend = [&](int64_t row, int64_t rows, int32_t from, int32_t to) {
-      if (from == to) return;
-      multiply({.a = scores_ + row * score_stride_ + key + from,
+      if (from >= to) return;
+      multiply({.a = scores_of(row, key + from),
                 .a_row_stride = score_stride_,
                 .b = values + from * stride,
                 .b_stride = stride,
@@ -200,13 +220,22 @@ class BlockAttention {
                 .chain = Chain::extend},
                rows, padded_dim_ / kLanes);
     };
-    int32_t common = count;
-    for (int64_t row = first; row < end; ++row) common = std::min(common, seen_by(row));
-    extend(first, end - first, 0, common);
-    for (int64_t row = first, next = first; common < count && row < end; row = next) {
-      while (next < end && seen_by(next) == seen_by(row)) ++next;
-      extend(row, next - row, common, seen_by(row));
+    // What each row sees of [from, to), neighbours that see the same together.
+    const auto extend_each = [&](int32_t from, int32_t to) {
+      for (int64_t row = first, next = first; from < to && row < end; row = next) {
+        while (next < end && seen_by(next) == seen_by(row)) ++next;
+        extend(row, next - row, std::max(from, seen_by(row).first),
+               std::min(to, seen_by(row).second));
+      }
+    };
+    int32_t common_begin = 0, common_end = count;
+    for (int64_t row = first; row < end; ++row) {
+      common_begin = std::max(common_begin, seen_by(row).first);
+      common_end = std::min(common_end, seen_by(row).second);
     }
+    extend_each(0, common_begin);
+    extend(first, end - first, common_begin, common_end);
+    extend_each(std::max(common_begin, common_end), count);
   }
 
   void store_outputs() const {
@@ -224,6 +253,7 @@ class BlockAttention {
   const int64_t dim_, padded_dim_, kv_head_;
   std::vector<Row>& rows_;
   std::vector<Patch>& patches_;
+  int32_t origin_ = 0;  // The position of the first column of scores.
   int64_t score_stride_ = 0;
   float* queries_ = nullptr;  // [rows, padded_dim], scaled.
   float* scores_ = nullptr;   // [rows, score_stride]
@@ -247,9 +277,10 @@ void fetch_keys(const Arguments& args, const QueryBlock& block) {
       }
     }
   };
-  for_each_key_range(*block.runs[0].segment, 0, block.shared_keys, fetch);
+  for_each_key_range(*block.runs[0].segment, first_seen(block), block.shared_keys, fetch);
   for (const QueryRun& run : block.runs) {
-    for_each_key_range(*run.segment, block.shared_keys, run.last_keys(), fetch);
+    for_each_key_range(*run.segment, std::max(block.shared_keys, run.start()), run.last_keys(),
+                       fetch);
   }
 }
 
@@ -261,7 +292,8 @@ void attention(const float* q, const float* k, const float* v, const AttentionSh
   int64_t queries = 0, pairs = 0;
   for (const AttentionSegment& segment : layout) {
     queries += segment.queries.length;
-    pairs += int64_t{segment.queries.length} * segment.num_keys();
+    pairs += int64_t{segment.queries.length} *
+             std::min(segment.num_keys(), shape.window ? shape.window : INT32_MAX);
   }
   const int64_t cost = pairs * shape.heads * ceil_div(4 * shape.head_dim, kLanes);
   const int64_t threads = threads_for(cost);
@@ -271,7 +303,7 @@ void attention(const float* q, const float* k, const float* v, const AttentionSh
                                     ceil_div(queries * shape.kv_heads, threads)));
   thread_local std::vector<QueryRun> runs;
   thread_local std::vector<QueryBlock> own_blocks;
-  cut_into_runs(layout, max_queries, runs);
+  cut_into_runs(layout, max_queries, runs, shape.window);
   join_siblings(runs, max_queries, own_blocks);
 
   const std::span<const QueryBlock> blocks = own_blocks;

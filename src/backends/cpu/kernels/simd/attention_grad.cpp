@@ -66,8 +66,8 @@ class RunGradient {
 
   void run() {
     load_rows();
-    KeyCursor cursor(*run_.segment, 0);
-    for (int32_t position = 0; position < run_.last_keys();) {
+    KeyCursor cursor(*run_.segment, run_.start());
+    for (int32_t position = run_.start(); position < run_.last_keys();) {
       const RowRange keys = cursor.next(std::min(kChunkKeys, run_.last_keys() - position));
       add_chunk(keys, position);
       position += keys.length;
@@ -117,7 +117,8 @@ class RunGradient {
     dot_with_keys(douts_, args_.v + offset, first, keys.length, dscores_);
     for (int64_t query = first_query; query < run_.queries.length; ++query) {
       for (int64_t row = query * group_; row < (query + 1) * group_; ++row) {
-        differentiate_softmax(row, keys.length, run_.first_keys + query - position);
+        differentiate_softmax(row, keys.length, run_.start(static_cast<int32_t>(query)) - position,
+                              run_.first_keys + query - position);
       }
     }
     const int64_t at = (keys.begin - partial_.keys.begin) * padded_dim_;
@@ -152,15 +153,17 @@ class RunGradient {
              rows_ - first, ceil_div(count, kLanes));
   }
 
-  // Turns a row's scores into weights, and the weights' gradients into those of the scores.
-  void differentiate_softmax(int64_t row, int64_t count, int64_t seen) {
+  // Turns a row's scores into weights, and the weights' gradients into those of the scores. It
+  // sees the keys [begin, end) of the chunk.
+  void differentiate_softmax(int64_t row, int64_t count, int64_t begin, int64_t end) {
     float* const weights = weights_ + row * kChunkKeys;
     float* const dscores = dscores_ + row * kChunkKeys;
     const float lse = lse_[row], delta = deltas_[row];
     for (int64_t i = 0; i < count; i += kLanes) {
       const Vec weight = exp(load(weights + i) - lse);
-      store(weights + i, first_lanes(weight, seen - i));
-      store(dscores + i, first_lanes(weight * (load(dscores + i) - delta), seen - i));
+      const auto seen = [&](Vec v) { return later_lanes(first_lanes(v, end - i), begin - i); };
+      store(weights + i, seen(weight));
+      store(dscores + i, seen(weight * (load(dscores + i) - delta)));
     }
   }
 
@@ -249,7 +252,8 @@ void attention_grad(const float* dout, const float* q, const float* k, const flo
                     std::span<const AttentionSegment> layout, float* dq, float* dk, float* dv) {
   if (shape.heads == 0) return;
   thread_local std::vector<QueryRun> runs;
-  cut_into_runs(layout, std::max<int64_t>(kBlockRows * shape.kv_heads / shape.heads, 1), runs);
+  cut_into_runs(layout, std::max<int64_t>(kBlockRows * shape.kv_heads / shape.heads, 1), runs,
+                shape.window);
   int64_t pairs = 0;
   for (const QueryRun& run : runs) pairs += run.pairs();
   const int64_t padded_dim = round_up(shape.head_dim, kLanes);

@@ -33,6 +33,13 @@ template <size_t kCount>
 
 [[gnu::always_inline]] inline Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
 
+[[gnu::always_inline]] inline Vec tanh(Vec x) {
+  // Near zero the general form would cancel, and Taylor's series is exact to fp32.
+  constexpr float kTaylor[] = {62 / 2835.f, -17 / 315.f, 2 / 15.f, -1 / 3.f, 1};
+  const Vec square = x * x;
+  return square < 0.0625f ? x * polynomial(square, kTaylor) : 1 - 2 / (exp(x + x) + 1);
+}
+
 // The standard normal distribution function at x, given bell = exp(-x^2 / 2).
 [[gnu::always_inline]] inline Vec normal_cdf(Vec x, Vec bell) {
   // The tail beyond |x| is bell * t * p(t - 1/2), with t = 1 / (1 + |x| / 4). p is a least-squares

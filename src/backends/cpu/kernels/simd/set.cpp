@@ -17,6 +17,10 @@ extern constinit const Kernels kKernels = {
     .rope = rope,
     .activation = activation,
     .activation_grad = activation_grad,
+    .clamped_swiglu = clamped_swiglu,
+    .clamped_swiglu_grad = clamped_swiglu_grad,
+    .soft_cap = soft_cap,
+    .soft_cap_grad = soft_cap_grad,
     .softmax_stats = softmax_stats,
     .scaled_softmax = scaled_softmax,
     .sample = sample,
@@ -34,6 +38,7 @@ extern constinit const Kernels kKernels = {
             .latent_attention_grad = latent_attention_grad,
             .indexer_loss = indexer_loss,
         },
+    .recurrent = {short_conv, short_conv_grad, delta_rule, delta_rule_grad},
 };
 
 }  // namespace treadle::cpu::TREADLE_SET

@@ -1,4 +1,4 @@
-// One instruction set's kernels. Their contracts are in kernels.h and sparse_kernels.h.
+// One instruction set's kernels. Their contracts are in kernels.h and the headers beside it.
 #pragma once
 
 #include <cstdint>
@@ -32,6 +32,10 @@ void rope(const float* x, const float* table, int64_t rows, const RopeShape& sha
 void activation(Activation f, const float* x, const float* up, int64_t n, float* y);
 void activation_grad(Activation f, const float* dy, const float* x, const float* up, int64_t n,
                      float* dx, float* dup);
+void clamped_swiglu(Swiglu f, const float* x, int64_t n, float* y);
+void clamped_swiglu_grad(Swiglu f, const float* dy, const float* x, int64_t n, float* dx);
+void soft_cap(const float* x, int64_t n, float cap, float* y);
+void soft_cap_grad(const float* y, int64_t n, float cap, float* grad);
 
 void softmax_stats(const float* logits, int64_t rows, int64_t width, float inverse_temperature,
                    float* lse, float* entropy);
@@ -68,5 +72,10 @@ double indexer_loss(const Indexer& indexer, const float* q, const float* kv,
                     const LatentShape& shape, std::span<const AttentionSegment> layout,
                     const Selection& selection, const float* weights, float* dq, float* dk,
                     float* dw);
+
+void short_conv(const ShortConv& conv, const float* bias, float* y);
+void short_conv_grad(const ShortConv& conv, const float* dy, const float* x, float* dx, float* dw);
+void delta_rule(const DeltaRule& rule, float* out);
+void delta_rule_grad(const DeltaRule& rule, const float* dout, const DeltaRuleGrads& grads);
 
 TREADLE_SET_END

@@ -111,6 +111,12 @@ inline Vec first_lanes(Vec v, int64_t count, float rest = 0) {
   return lane_numbers(kEachLane) < static_cast<float>(count) ? v : broadcast(rest);
 }
 
+// Zeros in the first `count` lanes, and v in the others.
+inline Vec later_lanes(Vec v, int64_t count) {
+  if (count <= 0) return v;
+  return lane_numbers(kEachLane) < static_cast<float>(count) ? Vec{} : v;
+}
+
 // Lane i of the result is lane kSource(i) of a and b laid end to end.
 template <auto kSource, int... kLane>
 Vec shuffle(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
