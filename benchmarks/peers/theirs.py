@@ -54,7 +54,7 @@ def train_in_turns(turns: Turns, trainer: Any, take_work: Callable[[], int]) -> 
 
 
 def grpo(turns: Turns, folder: str, steps: int, long: bool = False) -> None:
-    """With the long prompt or the wide model it samples in one batch, and trains in parts to fit."""
+    """It samples in one batch. With the long prompt or Qwen3.5 it trains in parts, to fit."""
     import datasets
     import trl
 
@@ -90,7 +90,11 @@ def grpo_long(turns: Turns, folder: str, steps: int) -> None:
 
 
 def sft(turns: Turns, folder: str, steps: int) -> None:
-    """Steps of three packs of 512, a little more than treadle's eight rows."""
+    """Steps of three packs of 512, a little more than treadle's eight rows.
+
+    On a CPU, transformers refuses to pack rows for Qwen3.5, which so takes the eight rows. One
+    at a time is fastest, since padding costs more than a batch gains.
+    """
     import datasets
     import trl
 
@@ -112,12 +116,19 @@ def sft(turns: Turns, folder: str, steps: int) -> None:
         max_length=512,
         loss_type="nll",
     )
+    if (model := load(folder)).config.model_type == w.QWEN3_5["model_type"]:
+        settings = trl_settings(
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=w.SFT_ROWS,
+            train_sampling_strategy="sequential",
+        )
+    parts = settings["gradient_accumulation_steps"]
     trainer = Counting(
-        model=load(folder),
+        model=model,
         args=trl.SFTConfig(**settings),
         train_dataset=datasets.Dataset.from_list(rows),
     )
-    train_in_turns(turns, trainer, lambda: sum(counts[-3:]))
+    train_in_turns(turns, trainer, lambda: sum(counts[-parts:]))
 
 
 @torch.inference_mode()

@@ -117,8 +117,7 @@ def decode_prompts(batch: int) -> list[list[int]]:
 
 
 def layer_sizes(config: dict[str, Any]) -> tuple[float, float, float, float]:
-    """Over all layers: the multiply-adds for a token, the widths of queries and of keys that attend,
-    and the numbers in a sequence's recurrent states."""
+    """Over all layers: a token's multiply-adds, queries and keys, and a sequence's states."""
     width, layers = config["hidden_size"], config["num_hidden_layers"]
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     mlps = layers * 3 * width * config["intermediate_size"]

@@ -100,7 +100,8 @@ def test_a_wrapper_trains_its_text_model_and_keeps_the_rest(model_type, tmp_path
     assert json.loads((out / "config.json").read_text()) == json.loads(
         (source / "config.json").read_text()
     )
-    assert type(trained := reload_wrapper(out)) is type(peer)
+    trained = reload_wrapper(out)
+    assert type(trained) is type(peer)
     assert_scores_match(trained, model)
     changed = {name for name, tensor in tensors_in(out).items() if not tensor.equal(before[name])}
     assert changed

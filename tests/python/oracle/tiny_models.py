@@ -48,8 +48,8 @@ GEMMA4 = GEMMA | {"global_head_dim": 16, "vocab_size_per_layer_input": VOCAB}
 DELTA = {"num_hidden_layers": 3, "full_attention_interval": 2, "head_dim": 16}
 DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 DELTA |= {"linear_key_head_dim": 10, "linear_value_head_dim": 36}
-# A head's first output is near zero where q and k are near right angles. Under a smaller epsilon its
-# norm magnifies rounding, and transformers' own gradients are 2e-4 from those in fp64.
+# A head's first output is near zero where q and k are near right angles. Under a smaller epsilon
+# its norm magnifies rounding, and transformers' own gradients are 2e-4 from those in fp64.
 DELTA |= {"rms_norm_eps": 1e-4}
 BOOSTED = {"rope_theta": 1e4, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
 LONGROPE = {
