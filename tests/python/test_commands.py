@@ -22,6 +22,8 @@ from samples import (
 from treadle.base.progress import note, progress
 from treadle.commands import generate
 
+pytestmark = pytest.mark.quick
+
 
 def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)

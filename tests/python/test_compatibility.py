@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from samples import assert_scores_equal, read_jsonl, write_jsonl
 from treadle.checkpoint.storage import FORMAT_VERSION
 
+pytestmark = pytest.mark.quick
+
 STORED = Path(__file__).with_name("stored_runs")
 RUNS = sorted(str(path.parent.relative_to(STORED)) for path in STORED.glob("*/*/recipe.yaml"))
 

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from samples import LLAMA, chat, contents, grpo_recipe, sft_recipe
 
+pytestmark = pytest.mark.quick
+
 
 def test_it_marks_the_targets_and_counts_rows_without_weights_or_a_run_folder(cli):
     Path("base").mkdir()

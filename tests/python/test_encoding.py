@@ -37,7 +37,7 @@ FORGETFUL = """
 {%- endif %}"""
 SPECIALS = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
 END, BOS = 256, 257
-pytestmark = pytest.mark.usefixtures("cli")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("cli")]
 
 
 def source_with(template=None, **options):

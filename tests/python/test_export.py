@@ -21,6 +21,8 @@ from samples import (
     write_jsonl,
 )
 
+pytestmark = pytest.mark.quick
+
 WIDE = LLAMA | {
     "hidden_size": 128,
     "intermediate_size": 256,

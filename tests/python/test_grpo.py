@@ -9,6 +9,8 @@ from samples import GPT2, LLAMA, grpo_recipe, model_folder, read_jsonl, write_js
 from treadle import Source
 from treadle.model.distributed import DistributedModel
 
+pytestmark = pytest.mark.quick
+
 
 def run(cli, *overrides):
     cli.ok("train", "recipe.yaml", *overrides)

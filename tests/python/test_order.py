@@ -1,8 +1,11 @@
 """The order in which a run takes its rows."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from treadle.data.order import Order
+
+pytestmark = pytest.mark.quick
 
 
 def order(lengths, batch_size, **options):

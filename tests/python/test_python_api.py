@@ -9,6 +9,8 @@ import treadle
 from samples import LLAMA, sft_recipe, write_jsonl
 from treadle import InputError
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def source(cli):

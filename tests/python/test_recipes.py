@@ -11,7 +11,7 @@ from treadle.recipe import yaml_text
 from treadle.recipe.loading import TRL_NAMES, built_in_recipes, recipe_text
 from treadle.recipe.sections import KEYS
 
-pytestmark = pytest.mark.usefixtures("cli")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("cli")]
 
 
 def test_the_reference_lists_exactly_the_keys_that_exist():

@@ -16,6 +16,8 @@ from tiny_models import (
 )
 from treadle import _engine
 
+pytestmark = pytest.mark.quick
+
 MAX_TOKENS = 14
 
 

@@ -10,6 +10,8 @@ import transformers
 from tiny_models import FAMILIES, assert_scores_match, load, make_pair, make_peer, random_ids
 from treadle import _engine
 
+pytestmark = pytest.mark.quick
+
 
 def sample(model, prompts, **options):
     return sorted(model.sample(prompts, **options), key=lambda group: group.index)

@@ -23,6 +23,8 @@ from tiny_models import (
 )
 from treadle import _engine
 
+pytestmark = pytest.mark.quick
+
 SHARED = [f"shared_experts.{name}_proj" for name in ("gate", "up", "down")]
 
 
