@@ -51,6 +51,11 @@ void write_config(const Path& folder, const ModelDefinition& model, const std::s
       kinds != text.end() && kinds->is_array() && !kinds->empty()) {
     kinds->get_ref<nlohmann::json::array_t&>().resize(model.num_layers, "full_attention");
   }
+  if (const auto own = text.find("per_layer_config"); own != text.end() && own->is_object()) {
+    std::erase_if(own->get_ref<nlohmann::json::object_t&>(), [&](const auto& entry) {
+      return std::strtol(entry.first.c_str(), nullptr, 10) >= model.num_layers;
+    });
+  }
   if (!dtype.empty()) {
     if (!config.contains("torch_dtype")) config["dtype"] = dtype;
     restate_dtype(config, dtype);

@@ -9,11 +9,12 @@ from samples import DISTILGPT2, LLAMA, SMOLLM2, chat, model_folder, require_hub_
 from transformers import AutoTokenizer
 from treadle import InputError, Source
 from treadle.model.template import Chat
-from treadle.model.tokenizer import byte_tokenizer_files
+from treadle.model.tokenizer import Tokenizer, byte_tokenizer_files
 
 TEXTS = ["a  123 + 45\n\n7 x", " naïve 日本語 🙂\t", "it's <|endoftext|> , ok .", "<s>a b</s> b"]
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "<é> & 'x'"}}]
-pytestmark = pytest.mark.usefixtures("cli")
+
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("cli")]
 
 
 def byte_folder(**config):
@@ -74,6 +75,29 @@ def test_a_sentencepiece_style_tokenizer_gives_the_ids_of_transformers(kind):
     backend.enable_truncation(4)
     backend.save("m/tokenizer.json")
     assert_same_tokens("m", "a▁<EOT> b")
+
+
+@pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer"])
+def test_each_family_splits_text_by_the_class_that_transformers_takes_for_it(kind):
+    text = "In 2023:\n\nf(x) \u0939\u093f\u0928\u094d\u0926\u0940"
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
+    alphabet = backend.pre_tokenizer.alphabet()
+    backend.train_from_iterator([text], tokenizers.trainers.BpeTrainer(initial_alphabet=alphabet))
+    files = {
+        "tokenizer.json": backend.to_str().encode(),
+        "tokenizer_config.json": json.dumps({"tokenizer_class": kind}).encode(),
+    }
+    for name, data in files.items():
+        Path(name).write_bytes(data)
+    for family in (
+        *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "gemma3", "gemma4"),
+        *("gpt_oss", "mistral", "mistral3", "ministral3", "lfm2", "phi3", "smollm3", "olmo3"),
+        "glm4_moe",
+    ):
+        Path("config.json").write_text(json.dumps({"model_type": family}))
+        theirs = AutoTokenizer.from_pretrained(".").encode(text, add_special_tokens=False)
+        assert Tokenizer(files, family).split(text)[0] == theirs, family
 
 
 def test_tokens_that_only_the_config_declares_are_added():

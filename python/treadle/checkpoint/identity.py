@@ -26,9 +26,10 @@ class Identity(BaseModel):
     shuffle: bool = Field(title="data.shuffle")
     lora: dict[str, Any] | None = Field(title="model.lora")
     adapter: str | None = Field(title="model.adapter")
-    # These two decide which weights train, and so which have optimizer state.
+    # These three decide which weights train, and so which have optimizer state.
     trains_prediction_layer: bool = Field(title="model.mtp_loss_weight (0 or above 0)")
     trains_indexer: bool = Field(title="model.indexer_loss_weight (0 or above 0)")
+    trains_per_layer_embeddings: bool = Field(False, title="model.train_per_layer_embeddings")
     inputs: str | None = None
     """Of what the tokens are made from. If it is the same, `data` may differ."""
 
@@ -47,6 +48,7 @@ def identify(
         adapter=_adapter(recipe, source, stored),
         trains_prediction_layer=recipe.model.mtp_loss_weight > 0,
         trains_indexer=recipe.model.indexer_loss_weight > 0,
+        trains_per_layer_embeddings=recipe.model.train_per_layer_embeddings,
         inputs=_inputs(recipe, source, data),
     )
     if not stored:

@@ -11,6 +11,7 @@ METADATA = {
     "transformers_weights",
 }
 _ROPE_TYPE = ("rope_type", "type")
+_QUERY_SCALE = ("llama_4_scaling_beta", "original_max_position_embeddings")  # Ministral 3's.
 _TEXT = "text_config"
 _WHOLE_MODEL = {"model_type", "architectures", "quantization_config", "dtype", "torch_dtype"}
 
@@ -52,12 +53,27 @@ def _change_rope(config: dict[str, Any], changes: dict[str, Any]) -> None:
     home = next((name for name in names if config.get(name)), None)
     if home is None or not isinstance(rope := config[home], dict):
         return
+    if "full_attention" in rope:  # A change that names no kind of layer is for these.
+        given = (
+            changes.pop(home, None)
+            if isinstance(changes.get(home), dict) and rope.keys() & changes[home]
+            else None
+        )
+        for kind, own in rope.items():
+            _change_rope(
+                layer := {"rope_parameters": own}, changes if kind == "full_attention" else {}
+            )
+            if given and kind in given:
+                _change_rope(layer, {"rope_parameters": given[kind]})
+            rope[kind] = layer["rope_parameters"]
+        return
     for name in names:
         if name not in changes or not isinstance(changes[name], dict | None):
             continue
         change = changes.pop(name) or {"rope_type": "default"}
         if _rope_type(change) not in (None, _rope_type(rope)):  # The old type's keys go with it.
-            rope = {key: rope[key] for key in rope.keys() & {"rope_theta"}}
+            kept = _QUERY_SCALE if _QUERY_SCALE[0] in rope else ()
+            rope = {key: rope[key] for key in rope.keys() & {"rope_theta", *kept}}
         rope = _merged(rope, change)
     if "rope_theta" in changes and (home == "rope_parameters" or "rope_theta" in rope):
         rope["rope_theta"] = changes.pop("rope_theta")

@@ -18,15 +18,23 @@ _INFILLING |= {"eot_token": "▁<EOT>", "fill_token": "<FILL_ME>"}
 _DEFAULT_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
+    "Qwen3_5Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
     "LlamaTokenizer": _SENTENCE,
     "CodeLlamaTokenizer": _SENTENCE | _INFILLING,
 }
 _CLASS_OF_MODEL = {"gpt2": "GPT2Tokenizer"}
 _CLASS_OF_MODEL |= dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer")
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CLASS_OF_MODEL["qwen3_5_text"] = "Qwen3_5Tokenizer"
+# For these models transformers passes over the class that a folder names.
+_FIXED_CLASS = dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer")
+_FIXED_CLASS |= dict.fromkeys(
+    ("phi3", "olmo3", "glm4_moe", "mistral", "mistral3", "ministral3"), "TokenizersBackend"
 )
+_QWEN_WORDS = {
+    kind: rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
+    rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    for kind, letters in (("Qwen2Tokenizer", r"\p{L}"), ("Qwen3_5Tokenizer", r"\p{L}\p{M}"))
+}
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 MAX_TOKENS = 1 << 21
@@ -77,6 +85,8 @@ class Tokenizer:
         if "added_tokens_decoder" not in config:
             config |= legacy
         kind = str(config.get("tokenizer_class") or _CLASS_OF_MODEL.get(model_type))
+        if "tokenizer.json" in files and "auto_map" not in config:
+            kind = _FIXED_CLASS.get(model_type, kind)
         kind = kind.removesuffix("Fast")
         try:
             self._backend = backend = _backend(files, kind, config)
@@ -140,7 +150,7 @@ def _backend(files: Mapping[str, bytes], kind: str, config: dict[str, Any]) -> A
     has_file = "tokenizer.json" in files
     if has_file:
         backend = tokenizers.Tokenizer.from_str(decode(files["tokenizer.json"], "tokenizer.json"))
-    elif kind in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+    elif kind in ("GPT2Tokenizer", *_QWEN_WORDS):
         vocabulary = parse_object(files["vocab.json"], "vocab.json")
         lines = decode(files["merges.txt"], "merges.txt").split("\n")
         merges = [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
@@ -156,9 +166,9 @@ def _backend(files: Mapping[str, bytes], kind: str, config: dict[str, Any]) -> A
     if kind == "GPT2Tokenizer":
         backend.normalizer, backend.decoder = None, decoders.ByteLevel()
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix))
-    elif kind == "Qwen2Tokenizer":
+    elif kind in _QWEN_WORDS:
         backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
-        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), behavior="isolated")
+        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS[kind]), behavior="isolated")
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix), use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     elif kind.endswith("LlamaTokenizer") and backend.model.byte_fallback:

@@ -78,6 +78,8 @@ class TuningSettings(Section):
     def _require_weight(self) -> Self:
         if self.indexer_loss == "dense" and not self.indexer_loss_weight:
             raise ValueError("model.indexer_loss=dense needs model.indexer_loss_weight above 0")
+        if self.train_per_layer_embeddings and (self.lora or self.adapter):
+            raise ValueError("model.train_per_layer_embeddings cannot be used with LoRA")
         return self
 
 

@@ -26,6 +26,7 @@ from tiny_models import (
     peer_logprobs,
     random_ids,
     randomize,
+    reload_in_transformers,
     tensors_in,
 )
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -204,6 +205,24 @@ def test_longrope_refuses_the_lengths_at_which_it_would_turn_every_position_anew
         model.score(random_ids([257]))
     always_long = LONGROPE | {"short_factor": LONGROPE["long_factor"]}
     assert_scores_match(*make_pair("phi3", tmp_path, rope_parameters=always_long), [20, 300])
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("olmo3", {"rope_scaling": None}),
+        ("gemma3", {"rope_theta": 77.0}),
+        ("gemma3", {"rope_parameters": {"sliding_attention": {"rope_theta": 77.0}}}),
+        ("ministral3", {"rope_scaling": None}),
+        ("gemma4-moe", {"num_hidden_layers": 1, "layer_types": ["full_attention"]}),
+    ],
+)
+def test_a_changed_config_exports_as_a_model_that_transformers_runs(family, change, tmp_path):
+    make_peer(family).save_pretrained(tmp_path / "base")
+    plain, source = (Source(tmp_path / "base", init="random", config=c) for c in ({}, change))
+    assert source.config != plain.config
+    source.export(model := source.load(), tmp_path / "out")
+    assert_scores_match(reload_in_transformers(tmp_path / "out"), model)
 
 
 def test_per_layer_embeddings_train_when_asked(tmp_path):
