@@ -377,6 +377,9 @@ def export_checkpoint(
 def export_adapters(folder: _Path, out: _Path, base_model: str) -> None:
     """The same for its adapters alone, as a peft folder."""
 
+def check_files(folder: _Path, config: str, tuning: Tuning | None) -> None:
+    """Raises what `Model.load` would of the files' headers."""
+
 def count_twin_rows(folder: _Path, config: str, tokens: Sequence[int]) -> list[int]:
     """For each token, how many other rows of the head are all but the same as its own."""
 

@@ -225,6 +225,12 @@ void bind_model(py::module_& m) {
       "shard_bytes"_a = SaveOptions().shard_bytes, unlocked);
   m.def("export_adapters", &export_adapters, "folder"_a, "out"_a, "base_model"_a, unlocked);
   m.def(
+      "check_files",
+      [](const Path& folder, const std::string& config, const std::optional<LoadOptions>& tuning) {
+        const ModelSource source(folder, Config::parse(config), tuning.value_or(LoadOptions()));
+      },
+      "folder"_a, "config"_a, "tuning"_a, unlocked);
+  m.def(
       "count_twin_rows",
       [](const Path& folder, const std::string& config, const Tokens& tokens) {
         return count_twin_rows(folder, Config::parse(config), tokens);

@@ -14,7 +14,7 @@ from test_encoding import example, source_with, spell, targets
 from transformers import AutoTokenizer
 from treadle import Examples, InputError, Prompts, Source
 
-pytestmark = pytest.mark.usefixtures("cli")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("cli")]
 PLAIN = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
 OPENER = "{{ '<|assistant|>' if add_generation_prompt }}"
 ANSWER = (
@@ -333,6 +333,14 @@ def test_a_column_that_changes_what_is_learned_is_honoured(row, columns, expecte
         ({"messages": QA, "prompt": "other"}, "both messages and prompt"),
         ({"messages": QA, "conversations": chat("q", "b")}, "both messages and conversations"),
         ({"messages": QA, "chosen": "better"}, "chosen would be lost beside messages"),
+        ({"messages": chat("Yes or no", "no"), "chosen": "Yes"}, "chosen would be lost"),
+        ({"prompt": "q", "completion": "incorrect", "chosen": "correct"}, "chosen would be lost"),
+        ({"messages": QA, "loss_mask": [0, 1]}, "loss_mask needs input_ids"),
+        ({"messages": QA, "kto_tag": "no"}, "kto_tag is 'no'"),
+        ({"messages": QA, "weight": "0,5"}, "only 0 or 1"),
+        ({"messages": QA, "weight": 1e-5}, "only 0 or 1"),
+        ({"text": "a", "images": ["a.png"]}, "it has images"),
+        ({"input_ids": [1, 2], "images": ["a.png"]}, "it has images"),
         (PAIR | {"output": "b"}, "output would be lost beside completion"),
         (PAIR | {"context": "passage"}, "context would be lost beside prompt"),
         (PAIR | {"system": "rules"}, "system would be lost beside prompt"),
@@ -385,11 +393,31 @@ def test_lines_that_do_not_parse_can_be_skipped_too_and_an_empty_cell_is_named()
 
 
 @pytest.mark.parametrize(
-    "columns", [{"user": "{Subjet}"}, {"user": "The main question"}, {"system": "rules"}]
+    "columns",
+    [
+        {"user": "{Subjet}"},
+        {"system": "Subject.rules"},
+        {"user": "The main question"},
+        {"system": "rules"},
+    ],
 )
 def test_a_name_that_is_no_column_is_not_taken_for_a_fixed_text(columns):
     with pytest.raises(InputError, match="no row has a column"):
         example({"Subject": "s", "user": "q", "assistant": "a"}, source_with(), columns=columns)
+
+
+def test_a_pattern_never_drops_a_column_that_it_names():
+    row, source = {"Subject": "s", "Buyer's note": "n", "completion": "a"}, source_with()
+    found = example(row, source, columns={"prompt": "{Subject}: {Buyer's note} {'a': 1}"})
+    assert spell(found.ids).startswith("s: n {'a': 1}a")
+    with pytest.raises(InputError, match="double quotes"):
+        example(row, source, columns={"prompt": r"{Subject}\n{Subject}"})
+
+
+def test_a_mark_holds_for_tokens_and_a_refusal_stands_for_empty_content():
+    assert {*example({"input_ids": [1, 2], "weight": 0}, source_with()).labels} == {-100}
+    refusal = {"role": "assistant", "content": "", "refusal": "I cannot"}
+    assert "I cannot" in spell(example({"messages": [QA[0], refusal]}, source_with()).ids)
 
 
 @pytest.mark.parametrize("row", [{"messages": QA}, PAIR])
@@ -516,7 +544,7 @@ def test_a_pack_trains_as_its_sequences_do_apart(cli, seams):
 
 @pytest.mark.parametrize("columns", [{}, {"text": "text"}])
 def test_plain_text_is_a_document_a_line(columns):
-    lines = ["[1] The tide, the text, the sea.", ' "Neap" tides; weak', "Spring tides"]
+    lines = ["[1] The tide, the text, the sea.", ' "Neap" tides; weak', "Text", "Spring tides"]
     Path("notes.txt").write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
     found = [spell(x.ids) for x in Examples("notes.txt", source_with(), columns=columns)]
     assert found == [f"{line}<|end|>" for line in lines]

@@ -109,9 +109,17 @@ def test_overwrite_starts_afresh_and_leaves_the_users_files(cli):
     assert "no such file" in cli.refused("train", other, "--overwrite", "data.path=missing.jsonl")
     for path in ("run", "run/checkpoints/step-000003"):
         assert "would remove" in cli.refused("train", other, "--overwrite", f"model.path={path}")
+    shutil.copytree("run/model", "cut")
+    os.truncate("cut/model.safetensors", Path("cut/model.safetensors").stat().st_size - 8)
+    assert "safetensors" in cli.refused("train", other, "--overwrite", "model.path=cut")
     assert contents("run") == before
 
+    for name in ("run/base/mine.txt", "run/tensorboard/mine.txt"):
+        Path(name).touch()
     cli.ok("train", other, "--overwrite")
+    for name in ("run/base/mine.txt", "run/tensorboard/mine.txt"):
+        Path(name).unlink()
+    Path("run/base").rmdir()
     cli.ok("train", other, "output=fresh")
     assert Path("run/notes.txt").exists()
     Path("run/model/README.md").unlink()
@@ -155,3 +163,20 @@ def test_modes_are_kept(cli):
     cli.ok(*score)
     assert {name: mode(name.replace("N", "3")) for name in modes} == modes
     assert (mode("run/adapter"), mode("run/model/config.json")) == usual
+
+
+def test_an_export_dtype_given_to_a_finished_run_holds(cli):
+    cli.ok("train", recipe := sft_recipe())
+    cli.ok("train", recipe, "model.export_dtype=bfloat16")
+    before = contents("run/model")
+    cli.ok("train", recipe)
+    assert contents("run/model") == before
+
+
+def test_a_constant_that_a_reward_imports_counts_as_its_code(cli):
+    Path("signs.py").write_text("SIGN = 1\n")
+    code = "lambda completion_ids: [SIGN * ids[0] for ids in completion_ids]"
+    Path("signed.py").write_text(f"from signs import SIGN\nfirst = {code}\n")
+    cli.ok("train", recipe := grpo_recipe(), "grpo.reward=signed.py:first")
+    Path("signs.py").write_text("SIGN = -1\n")
+    assert "the code of grpo.reward" in cli.refused("train", recipe)

@@ -230,6 +230,13 @@ def test_a_run_that_diverges_fails_and_keeps_its_model_and_checkpoint(cli, write
     assert (outcome("run"), contents("run/checkpoints")) == before
 
 
+def test_a_loss_that_has_grown_far_past_a_guess_is_divergence_too(cli):
+    cli.ok("train", recipe := sft_recipe())
+    before = contents("run/model")
+    assert "has diverged" in cli.refused("train", recipe, "train.steps=12", "optimizer.lr=1")
+    assert contents("run/model") == before
+
+
 @pytest.mark.parametrize("name", ["optimizer.safetensors", "run_state.json", "checksums.json", "."])
 def test_a_checkpoint_that_cannot_be_read_just_now_stops_the_run_and_stays(cli, monkeypatch, name):
     def failing(real):

@@ -20,7 +20,7 @@ from treadle.data.rows import Rows
 ROWS = [{"prompt": 'a, "b"\u2028c', "completion": "é\nd"}, {"prompt": "007", "completion": " x "}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = 'prompt,completion\n"a, ""b""\u2028c","é\nd"\n007, x \n'
-pytestmark = pytest.mark.usefixtures("cli")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("cli")]
 
 
 def read(path):
@@ -145,6 +145,7 @@ def test_a_glob_joins_its_files_in_order_of_name():
         ("a.csv", b'text\na\n"b\nc\n', "line 3: not valid CSV"),
         ("a.csv", b"text,text\na,b\n", "'text' appears twice"),
         ("a.csv", b"Quiz,\nquestion,reply\na,b\n", "line 2: .*found 'question,reply'"),
+        ("a.csv", b"Quiz,\nq,a\nA form?,text\na,b\n", "line 2: .*found 'q,a'"),
         ("a.csv", b",,\n,,\n", "line 1: expected a header"),
         ("a.parquet", b"PAR1", "not a readable Parquet file"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "damaged gzip"),
@@ -223,7 +224,7 @@ def test_rows_that_only_resemble_a_total_or_a_header_are_data():
 
 
 def test_a_line_above_the_header_that_looks_like_data_is_named(capsys):
-    Path("a.csv").write_text("Report,\nquestion,answer\nA form of input?,text\na,b\n")
+    Path("a.csv").write_text("Report,\nMade,2024\nprompt,completion\na,b\n")
     read("a.csv")
     notes = capsys.readouterr().err
     assert "line 2 is skipped: it is above the header, line 3" in notes

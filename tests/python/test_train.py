@@ -21,6 +21,8 @@ from samples import (
 )
 from treadle.checkpoint.folder import locked
 
+pytestmark = pytest.mark.quick
+
 
 def column(name, run="run"):
     return [line.get(name) for line in read_jsonl(f"{run}/metrics.jsonl")]
@@ -150,6 +152,9 @@ def test_rows_that_are_held_out_are_not_trained_on(cli):
     recipe = sft_recipe(data={"path": "data/*.jsonl", "eval_path": "data/test.jsonl"})
     assert "1 of 4 rows were left out" in cli.ok("train", recipe, "train.epochs=1").err
     assert column("num_tokens")[-1] == 2 + 4 + 8
+    Path("test.csv").write_text('id,input_ids\n7,"[1,1]"\n')
+    cli.ok("train", recipe, "train.epochs=1", "data.eval_path=test.csv", "output=other")
+    assert read_jsonl("other/metrics.jsonl")[-1]["num_tokens"] == 4 + 8 + 2 * 16 + 32
 
 
 def test_random_weights_need_only_a_config(cli):

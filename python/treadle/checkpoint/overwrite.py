@@ -12,11 +12,12 @@ from treadle.model.folders import is_model_file
 
 def _own_entries(run: Path) -> list[Path]:
     """The checkpoints come after the exports, so that a crash midway leaves a run that resumes."""
-    exported = (entry for name in EXPORTS for entry in (run / name).glob("*"))
-    others = (*(name for name in RECORDS if name != RECIPE), "report.html", "tensorboard", "base")
+    exported = (entry for name in (*EXPORTS, "base") for entry in (run / name).glob("*"))
+    others = (*(name for name in RECORDS if name != RECIPE), "report.html")
     return [
         *(entry for entry in exported if is_model_file(entry.name)),
         *kept_checkpoints(run).values(),
+        *run.glob("tensorboard/events.out.tfevents.*.treadle"),
         *(run / name for name in others if (run / name).exists()),
     ]
 
@@ -36,6 +37,6 @@ def require_inputs_elsewhere(run: Path, inputs: Iterable[Path | None]) -> None:
 def clear_run(run: Path) -> None:
     for entry in _own_entries(run):
         remove_folder(entry) if entry.is_dir() else entry.unlink()
-    for name in EXPORTS:
+    for name in (*EXPORTS, "base", "tensorboard"):
         with suppress(OSError):  # It holds files of the user's, or is not there.
             (run / name).rmdir()

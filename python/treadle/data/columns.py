@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -19,7 +19,9 @@ IGNORE = -100  # The label of a token that is no target.
 _FIXED = (*SYSTEMS, "instruction")
 _LISTS = ("messages", "tools", "input_ids", "labels", "attention_mask", "chat_template_kwargs")
 # A doubled brace is a brace. So is one of JSON or of LaTeX, as in \boxed{x}.
-_FIELD = re.compile(r"""\{\{|\}\}|\\[a-zA-Z]+\{[^{}]*\}|\{([^{}"':\n]+)\}""")
+_FIELD = re.compile(r"\{\{|\}\}|\\[a-zA-Z]+\{[^{}]*\}|\{([^{}\n]+)\}")
+_JSON = re.compile(r"""["':]""")
+_ESCAPED = re.compile(r"\\[nt]\{([^{}]+)\}")
 _SENTENCE = re.compile(r"\S+\s+\S+\s+\S|[.!:\u3002\uff01]\s*$")
 
 
@@ -52,8 +54,12 @@ class _Source:
     """Where a mapped column's value comes from."""
 
     get: Callable[[Columns], Any]
-    columns: list[str]
-    """The file's, folded."""
+    paths: list[list[str]]
+
+    @property
+    def columns(self) -> list[str]:
+        """The file's, folded."""
+        return [fold(path[0]) for path in self.paths]
 
 
 class Naming:
@@ -75,14 +81,29 @@ class Naming:
         if not isinstance(given, str):
             return _Source(lambda _: given["text"], [])
         if path := self._path(given):
-            return _Source(partial(_follow, path=path), [fold(path[0])])
-        paths = {field: self._path(field) for field in _fields(given)}
+            return _Source(partial(_follow, path=path), [path])
+        if any(map(self._path, _ESCAPED.findall(given))):
+            raise InputError(
+                f"data.columns.{name} has a backslash and a letter before a column; for a line "
+                "break or a tab, put the pattern in double quotes"
+            )
+        found = ((field, self._path(field)) for field in _fields(given))
+        paths = {field: path for field, path in found if path or not _JSON.search(field)}
         for field, path in paths.items():
             if not path:
                 raise self._no_column(name, field)
         if not paths and not (name in _FIXED and self._is_sentence(given)):
             raise self._no_column(name, given)
-        return _Source(partial(_fill, given, paths), [fold(path[0]) for path in paths.values()])
+        return _Source(partial(_fill, given, paths), list(paths.values()))
+
+    def require_paths(self, rows: Iterable[Columns]) -> None:
+        """Refuses a dotted name that leads nowhere in any row."""
+        unmet = [(n, p) for n, source in self._sources.items() for p in source.paths if len(p) > 1]
+        for row in rows:
+            if not (unmet := [(name, path) for name, path in unmet if _follow(row, path) is None]):
+                return
+        for name, path in unmet:
+            raise InputError(f"data.columns.{name}: no row has a column {'.'.join(path)}")
 
     def _path(self, given: str) -> list[str]:
         """A column, and the keys or places within it."""
@@ -186,7 +207,7 @@ def _fill(pattern: str, paths: Mapping[str, list[str]], row: Columns) -> str | N
         return None
 
     def text(found: re.Match[str]) -> str:
-        if not found[1]:
+        if not found[1] or found[1].strip() not in values:
             return found[0][0] if found[0] in ("{{", "}}") and values else found[0]
         value = values[found[1].strip()]
         if value is None:

@@ -11,8 +11,9 @@ from typing import Any
 
 from treadle.base.errors import InputError, brief
 from treadle.data.cells import as_flag, unpacked
+from treadle.data.columns import IGNORE
 from treadle.data.fields import Content, Fields, all_text, is_within
-from treadle.data.forms import Conversation, Form, Message, Text
+from treadle.data.forms import Conversation, Form, Message, Text, Tokens
 from treadle.data.messages import read_messages
 from treadle.data.token_rows import read_tokens
 from treadle.data.tools import is_padded, read_tools, without_nulls
@@ -29,9 +30,11 @@ _WORD = 20  # A shorter passage may be in its question by chance.
 def read_example(row: Fields) -> Form:
     """A row with its answer."""
     if "input_ids" in row:
-        return read_tokens(row)
+        return _tokens(row)
     if _is_implicit_pair(row):
         return _preferred_chat(row)
+    for mask in row.present(columns.MASKS):
+        row.doubt(f"{mask} needs input_ids; set data.columns.{mask}=null to leave it unread")
     starts = row.present((*CHATS, "prompt", "text", *QUESTIONS))
     if row.lenient and "text" in row and "prompt" in row and "completion" not in row:
         starts.remove("prompt")
@@ -190,12 +193,21 @@ def _joined(prompt: list[Message], answer: list[Message]) -> list[Message]:
     return [*prompt[:-1], whole, *answer[1:]]
 
 
+def _tokens(row: Fields) -> list[Tokens]:
+    _refuse_media(row)
+    sequences = read_tokens(row)
+    if _is_learned(row, columns.MARKS):
+        return sequences
+    return [Tokens(sequence.ids, [IGNORE] * len(sequence.ids)) for sequence in sequences]
+
+
 def _document(row: Fields) -> Text:
     if "completion" in row:
         raise InputError("a completion follows a prompt, not text; set data.columns={prompt: text}")
     if not (text := row.text("text")):
         raise row.lack(["text"], _EXAMPLES)
     row.require_within((*ANSWERS, *SYSTEMS), "text", text)
+    _refuse_media(row)
     return Text(None, text, _is_learned(row, ["kto_tag"]))  # The label of a text is its class.
 
 
@@ -266,10 +278,12 @@ def _is_learned(row: Fields, marks: Iterable[str]) -> bool:
     """By a weight for the whole row, and by the `marks` of KTO's data."""
     flags = []
     for name in row.present((*columns.WEIGHTS, *marks)):
-        flag, is_number = as_flag(row[name]), re.fullmatch(r"-?[\d.]+", str(row[name]))
+        flag, is_number = as_flag(row[name]), re.fullmatch(r"-?[\d.,]+(e[-+]?\d+)?", str(row[name]))
         unread = f"data.columns.{name}=null to leave it unread"
         if is_number and flag is None and name in columns.WEIGHTS:
             row.doubt(f"{name} is {row[name]}, and only 0 or 1 can be honoured; set {unread}")
+        elif flag is None and name == "kto_tag":
+            row.doubt(f"kto_tag is {brief(row[name])}, and not true or false; set {unread}")
         elif is_number and flag is False and name == "label":
             row.doubt(
                 "label is 0, which may be a class or a mark not to learn; "

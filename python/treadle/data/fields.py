@@ -71,7 +71,11 @@ class Fields(dict[str, Any]):
             if (value := self.get(name)) in (None, "", "[]") or name == holder:
                 continue
             said = self.part(name) if self.holds_chat(name) else str(value)
-            if not is_within(said, held):
+            # A preferred answer may be a part of the other, as "correct" is of "incorrect".
+            is_rival = (
+                name == "chosen" and holder != "text" and _last_text(said) != _last_text(held)
+            )
+            if is_rival or not is_within(said, held):
                 self.doubt(
                     f"{self.naming.cell([name]) or name} would be lost beside {holder}; "
                     f"{way or 'join them with a pattern in data.columns'}, "
@@ -94,6 +98,10 @@ def all_text(*parts: Content) -> str:
         else all_text(*(f"{m.reasoning or ''}\n{m.content}" for m in part))
         for part in parts
     )
+
+
+def _last_text(part: Content) -> str:
+    return (part if isinstance(part, str) else part[-1].content).strip()
 
 
 def is_within(part: Content, whole: Content) -> bool:

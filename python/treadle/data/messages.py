@@ -81,8 +81,9 @@ def _read(speaker: str, fields: _Object) -> list[Message]:
     role = _ALIASES.get(speaker, speaker)
     if media := next((name for name in MEDIA if fields.get(name)), None):
         raise InputError(f"has {media}, and only text can be learned")
-    key = next((key for key in ("content", "value", "refusal") if key in fields), "")
-    given = fields.pop(key, None)
+    keys = [key for key in ("content", "value", "refusal") if key in fields]
+    key = next(filter(fields.get, keys), keys[0] if keys else "")
+    given = {each: fields.pop(each) for each in keys}.get(key)
     calls = read_calls(fields.pop("tool_calls", None) or fields.pop("function_call", None))
     thoughts = [fields.pop(name) for name in _REASONING if name in fields]
     if not all(isinstance(thought, str) for thought in thoughts):

@@ -1,14 +1,19 @@
 """What a data path names (a file, glob, folder, hub data set or task) as one sequence of rows."""
 
 import gc
+import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
+
+import xxhash
 
 from treadle.base import hub
 from treadle.base.errors import InputError, naming
+from treadle.data.cells import unpacked
 from treadle.data.columns import Columns, Mapped, Naming, header_names
 from treadle.data.fields import Fields
 from treadle.data.formats import read_file
@@ -20,6 +25,8 @@ from treadle.data.tasks import generate_rows
 from treadle.model.pins import Pins
 from treadle.recipe.sections import TASK_PREFIX
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Row:
@@ -28,6 +35,20 @@ class Row:
     where: str
     """The file and line, for messages."""
     fields: Fields
+
+    def meaning(self) -> int:
+        """A digest of the columns that are read, whatever the format of its file."""
+        return xxhash.xxh3_128_intdigest(json.dumps(_plain(self.fields), sort_keys=True).encode())
+
+
+def _plain(value: Any) -> Any:
+    """Without what tables change: they pad with nulls, and spell numbers and lists as text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(InputError):
+            value = unpacked(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items() if item is not None}
+    return list(map(_plain, value)) if isinstance(value, list) else str(value).strip()
 
 
 class Rows:
@@ -69,12 +90,26 @@ class Rows:
         self._store.finish()
         if not len(self):
             raise InputError(f"{name} has no rows")
-        shared = self._store.shared_with(held_out._store) if held_out else set()
-        self.held_out = shared if len(shared) < len(self) else set()
-        """The rows that are not to be trained on."""
-        self.is_all_held_out = len(shared) == len(self)
         self._naming = Naming(self.probes.columns, mapping)
         self.columns, self.sizes = self._naming.names, self._store.sizes
+        self._naming.require_paths(self._each(lambda _, data: parse_row(data)))
+        self._held_out = (
+            {row.meaning() for row in held_out._each(held_out.parse)} if held_out else ()
+        )
+        self.is_all_held_out = bool(held_out) and all(map(self.holds_out, self._each(self.parse)))
+        if self.is_all_held_out:
+            self._held_out = ()
+
+    def _each(self, parse: Callable[[int, bytes], T]) -> Iterator[T]:
+        """A bad row is passed over here, and met when it is to be used."""
+        for index in range(len(self)):
+            data = self.read(index)
+            with suppress(InputError):
+                yield parse(index, data)
+
+    def holds_out(self, row: Row) -> bool:
+        """Whether the row is not to be trained on."""
+        return bool(self._held_out) and row.meaning() in self._held_out
 
     def _index(self, name: str, blocks: Iterable[Block]) -> None:
         self._store.begin(name)

@@ -166,10 +166,10 @@ class Dataset(ABC, Generic[T]):
         """Refuses a bad row, or skips it."""
         data, read, where = self.rows.read(index), None, self.rows.where(index)
         try:
-            if index in self.rows.held_out:
+            if self.rows.holds_out(row := self.rows.parse(index, data)):
                 remark: str | None = "were left out: data.eval_path holds them out"
             else:
-                read, remark = self._read(self.rows.parse(index, data))
+                read, remark = self._read(row)
         except _ModelError as error:
             raise InputError(f"{where}: {error}") from None
         except InputError as error:

@@ -102,12 +102,6 @@ class Store:
             )
         return data
 
-    def shared_with(self, other: "Store") -> set[int]:
-        """Its rows that the other has too, byte for byte."""
-        theirs = dict(zip(other._checksums, itertools.count()))
-        alike = ((own, theirs[x]) for own, x in enumerate(self._checksums) if x in theirs)
-        return {own for own, same in alike if self.read(own) == other.read(same)}
-
     def digest(self) -> bytes:
         """Of the rows' text and order, whatever their files' names, encoding or line ends."""
         assert sys.byteorder == "little"

@@ -78,10 +78,10 @@ def has_header(text: TextIO, names: Collection[str]) -> bool:
     """Whether a text file is a table, and not lines of prose."""
     lines = [line for line in itertools.islice(_lines(text), _TITLE_LINES) if line.strip()]
     readings = (_as_header(line, names) for line in lines)
-    if any(
-        found and (found.cells == len(found.known) or not found.like_prose) for found in readings
-    ):
-        return True
+    for number, found in enumerate(readings):
+        is_word = found and found.cells == 1 and number > 0
+        if found and not is_word and (found.cells == len(found.known) or not found.like_prose):
+            return True
     return len(lines) > 1 and all("\t" in line.strip() for line in lines)
 
 
@@ -140,11 +140,19 @@ def _is_title(line: _Header, below: _Header) -> bool:
     return line.like_prose and not below.like_prose and line.known <= below.known
 
 
+def _is_row(line: _Header, above: str) -> bool:
+    """Under a header of unknown names, a cell may hold a known one by chance."""
+    cells = next(csv.reader([above[:_HEADER_CHARACTERS]], delimiter=line.delimiter), [])
+    return len(line.known) == 1 < line.cells == sum(bool(cell.strip()) for cell in cells)
+
+
 def _find_header(lines: list[str], names: Collection[str], tabs: bool) -> tuple[int, str]:
     """How many lines come before the header, and its delimiter."""
     filled = [(n, line) for n, line in enumerate(lines) if line.strip(",;\t|\r\n ")]
     readings = [_as_header(line, names) for _, line in filled]
     for (number, line), this, below in zip(filled, readings, [*readings[1:], None], strict=False):
+        if this and number and _is_row(this, lines[number - 1]):
+            break
         if this and not (below and _is_title(this, below)):
             return number, "\t" if tabs and this.delimiter not in line else this.delimiter
     # The likeliest header is the first line with several cells, since a title has one.

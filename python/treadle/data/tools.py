@@ -77,9 +77,8 @@ def is_padded(messages: list[Any], tools: list[_Object]) -> bool:
             )
         return isinstance(value, list) and any(has_null(item, meant) for item in value)
 
-    fields = (
-        item for m in messages if isinstance(m, dict) for key, item in m.items() if key != "content"
-    )
+    nullable = ("content", "refusal")  # In OpenAI's own replies.
+    fields = (v for m in messages if isinstance(m, dict) for k, v in m.items() if k not in nullable)
     return None in fields or has_null(tools, ("default", "const"))
 
 

@@ -37,6 +37,13 @@ class Weights:
             return []
         return engine.process_groups(self.config, self.engine_tuning(), engine.Parallel(**layout))
 
+    def check(self) -> None:
+        """Refuses files that lack a tensor or are cut short, without reading a weight."""
+        from treadle import engine
+
+        if self.folder:
+            engine.check_files(self.folder, self.config, self.engine_tuning())
+
     def load(self, **placement: Any) -> "engine.Model":
         from treadle import engine
 

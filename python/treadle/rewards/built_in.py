@@ -3,16 +3,22 @@
 import json
 import unicodedata
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any, NoReturn
 
 import regex
 
 from treadle.base.errors import brief
 from treadle.base.progress import note
-from treadle.rewards.numbers import numbers, plain_digits, spelt_plainly
+from treadle.rewards.numbers import Number, numbers, plain_digits, spelt_plainly
 
 _OPEN, _CLOSE = "<think>", "</think>"
+# What opens and closes reasoning: in most families, Mistral, Gemma 4 and gpt-oss.
+_REASONING = {
+    _OPEN: _CLOSE,
+    "[THINK]": "[/THINK]",
+    "<|channel>": "<channel|>",
+    "<|channel|>": "<|channel|>final<|message|>",
+}
 # The scripts in which nothing shows where a word ends. Korean joins its particles to the word.
 _SCRIPTS = ("Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
 _UNSPACED = "".join(rf"\p{{scx={script}}}" for script in _SCRIPTS)
@@ -31,8 +37,10 @@ def _text(completion: Any) -> str:
 
 def _said(completion: Any) -> str:
     """What follows its reasoning: nothing, if that has not ended."""
-    answer = _text(completion).rpartition(_CLOSE)[2]
-    return "" if answer.lstrip().startswith(_OPEN) else answer
+    answer = _text(completion)
+    for closer in _REASONING.values():
+        answer = answer.rpartition(closer)[2]
+    return "" if answer.lstrip().startswith(tuple(_REASONING)) else answer
 
 
 def _plain(value: Any) -> str:
@@ -75,7 +83,7 @@ def _contains(text: str, wanted: str) -> bool:
     is_number = [(n.start, n.end, n.is_plain) for n in own] == [(0, len(wanted), True)]
     is_code = regex.match(r"0\d", wanted)  # 7 is not 007.
     if is_number and not is_code:
-        return any(own[0].values & n.values and _is_apart(text, n.start, n.end) for n in spans)
+        return any(own[0].equals(n) and _is_apart(text, n.start, n.end) for n in spans)
     inside = {at for number in spans for at in range(number.start + 1, number.end)}
     places = (m.span() for m in regex.finditer(regex.escape(wanted), text, overlapped=True))
     return any(inside.isdisjoint(place) and _is_apart(text, *place) for place in places)
@@ -104,19 +112,20 @@ def last_number(completions: list[Any], answer: list[Any]) -> list[float | None]
         return wanted not in unusable
 
     def same(text: str, wanted: str) -> bool:
-        return any(n.values & _one_number(wanted) for n in numbers(spelt_plainly(text))[-1:])
+        number, said = _one_number(wanted), numbers(spelt_plainly(text))
+        return bool(number and said and number.equals(said[-1]))
 
     return _compare(completions, answer, same, usable)
 
 
-def _one_number(answer: str) -> frozenset[Fraction]:
-    """Its values, if the answer is one number with at most words or a unit around it."""
+def _one_number(answer: str) -> Number | None:
+    """If the answer is one number with at most words or a unit around it."""
     text = spelt_plainly(answer.rpartition("####")[2])
     if len(found := numbers(text)) != 1 or not found[0].is_plain:
-        return frozenset()
+        return None
     before, after = text[: found[0].start], text[found[0].end :]
     is_term = _BEFORE_TERM.search(before) or _AFTER_TERM.match(after)
-    return frozenset() if is_term else found[0].values
+    return None if is_term else found[0]
 
 
 def think_format(completions: list[Any]) -> list[float]:

@@ -1,7 +1,8 @@
 """From FILE:FUNCTION or MODULE:FUNCTION to the function, and what a run knows of it."""
 
+import ast
 import hashlib
-import importlib
+import importlib.util
 import inspect
 import sys
 import traceback
@@ -45,12 +46,21 @@ def _own_files(module: ModuleType, seen: set[str]) -> Iterator[Path]:
     if not (file := Path(getattr(module, "__file__", None) or "")).is_file():
         return
     yield file
-    for value in list(vars(module).values()):
+    for value in [*vars(module).values(), *_imported_from(file, module.__package__)]:
         with suppress(Exception):  # Any object may lie in a module, and object to being looked at.
             used = value if inspect.ismodule(value) else sys.modules[value.__module__]
             place = Path(used.__file__ or "").relative_to(file.parent)
             if used.__name__ not in seen and "site-packages" not in place.parts:
                 yield from _own_files(used, seen)
+
+
+def _imported_from(file: Path, package: str | None) -> Iterator[ModuleType]:
+    """A constant does not say which module it came from."""
+    with suppress(SyntaxError, ValueError, ImportError):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                name = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from filter(None, [sys.modules.get(name)])
 
 
 def loaded_module(name: str) -> ModuleType | None:

@@ -22,7 +22,8 @@ _EXPONENT = rf"(?:{_BRACES}|\([^()]{{0,80}}\)|-?\w+)"
 _TERM = regex.compile(
     rf"""
     (?<=[\p{{L}})\]}}])(?P<index>[\^_]{_EXPONENT})  # The 2 of m^2 or x_2 is no number of its own.
-    | (?P<minus>(?<![\p{{Latin}}\d)\]}}%])-\ ?(?=\\)|(?<![\p{{Latin}}\d)\]}}%])-)?(?:\\?\p{{Sc}})?
+    | (?P<symbol>(?:π|\\pi|\b[a-z])\ ?/\ ?)?
+      (?P<minus>(?<=[{{(=$]\ ?)-\ |(?<![\p{{Latin}}\d)\]}}%])-(?:\ (?=\\))?)?(?:\\?\p{{Sc}})?
       (?:
         (?P<root>(?:{_DIGITS}\ ?)?(?:\\?sqrt(?:\[\d+\])?|[√∛])\ ?(?:{_DIGITS}|{_EXPONENT}))
         | (?:(?P<whole>\d+)\ ?)?\\[dtc]?frac\ ?(?P<over>{_BRACES}|\d)\ ?(?P<under>{_BRACES}|\d)
@@ -32,7 +33,7 @@ _TERM = regex.compile(
       (?:[eE](?P<tens>[-+]?\d+)|\ ?(?:[×x*·]|\\times|\\cdot)\ ?10\^(?P<tens>{_EXPONENT})
         |(?:\^|\*\*(?=\d))(?!\{{?\\circ)(?P<power>{_EXPONENT}))?
       (?P<symbol>\ ?(?:π|\\pi\b))?
-      (?:\ ?(?P<multiple>{"|".join(_MULTIPLES)}))?
+      (?:\ ?(?P<multiple>{"|".join(_MULTIPLES)})){{0,2}}
     """,  # noqa: RUF001
     regex.VERBOSE,
 )
@@ -41,12 +42,22 @@ _DECIMAL_COMMA = regex.compile(r"(?:\d+|\d{1,3}(?:[. ]\d{3})+)(?:,\d+)?")
 
 
 class Number(NamedTuple):
-    values: frozenset[Fraction]
-    """What it may stand for: nothing if it is no rational number, such as a root or a time."""
+    value: Fraction | None
+    """None if it is no rational number, such as a root or a time."""
+    scale: int
+    """The part of the value that a word gives, such as "million"."""
     is_plain: bool
     """Whether it can be read in only one way."""
     start: int
     end: int
+
+    def equals(self, other: "Number") -> bool:
+        """A bare 5 equals "5 million", since the question may have asked how many millions."""
+        if self.value is None or other.value is None:
+            return False
+        is_bare = 1 in (self.scale, other.scale)
+        same_digits = self.value / self.scale == other.value / other.scale
+        return self.value == other.value or (is_bare and same_digits)
 
 
 def plain_digits(text: str) -> str:
@@ -67,11 +78,19 @@ def spelt_plainly(text: str) -> str:
 
 def numbers(text: str) -> list[Number]:
     """Of a text that is `spelt_plainly`."""
-    terms = (term for term in _TERM.finditer(text) if not term["index"])
-    return [Number(*_reading(term), *term.span()) for term in terms]
+    found: list[Number] = []
+    for term in (term for term in _TERM.finditer(text) if not term["index"]):
+        number = Number(*_reading(term), *term.span())
+        last = found[-1] if found and found[-1].end == number.start else None
+        if last and last.value and number.value and 0 < number.value < last.scale:  # As in 1万2千.
+            total = last.value + (number.value if last.value > 0 else -number.value)
+            found[-1] = Number(total, number.scale, number.is_plain, last.start, number.end)
+        else:
+            found.append(number)
+    return found
 
 
-def _reading(term: regex.Match[str]) -> tuple[frozenset[Fraction], bool]:
+def _reading(term: regex.Match[str]) -> tuple[Fraction | None, int, bool]:
     try:
         if term["root"] or term["symbol"] or len(term[0]) > _LONGEST:
             raise ValueError
@@ -81,11 +100,9 @@ def _reading(term: regex.Match[str]) -> tuple[frozenset[Fraction], bool]:
         if term["power"]:
             value **= _exponent(term["power"])
     except (ValueError, ZeroDivisionError):
-        return frozenset(), False
-    value = -value if term["minus"] else value
-    if multiple := term["multiple"]:  # The question may have asked how many millions.
-        return frozenset({value, value * 10 ** _MULTIPLES[multiple]}), is_plain
-    return frozenset({value}), is_plain
+        return None, 1, False
+    scale = 10 ** sum(_MULTIPLES[multiple] for multiple in term.captures("multiple"))
+    return (-value if term["minus"] else value) * scale, scale, is_plain
 
 
 def _magnitude(term: regex.Match[str]) -> tuple[Fraction, bool]:

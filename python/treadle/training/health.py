@@ -1,5 +1,6 @@
 """Whether a run has weights that are worth saving."""
 
+import math
 from typing import Any
 
 from treadle.base.errors import InputError
@@ -11,6 +12,7 @@ from treadle.training.task import StepResult
 _MOST_NOT_FINITE, _MOST_IDLE = 10, 20
 # In nats for each token. fp32 cannot tell a probability of exp(-100) from 0.
 _RUINED_LOSS = 100
+_RUINED_GROWTH = 3
 
 
 class DivergedError(InputError):
@@ -28,6 +30,8 @@ class Health:
         """Whether any step has had something to learn from."""
         self._not_finite = self._idle = 0
         self._probe: Example | None = None
+        self._first_loss: float | None = None
+        self._last_loss = 0.0
 
     @property
     def is_suspect(self) -> bool:
@@ -44,6 +48,9 @@ class Health:
             raise DivergedError(
                 f"the loss or gradient was not finite in {count}, up to step {step}"
             )
+        if is_finite and not result.idle:
+            self._last_loss = metrics["loss"]
+            self._first_loss = self._first_loss or self._last_loss
         self._idle = self._idle + 1 if result.idle else 0
         self.has_learned |= not result.idle
         self._probe = result.probe or self._probe
@@ -59,5 +66,6 @@ class Health:
         (logprobs,) = model.score([example.ids])
         pairs = zip(logprobs, example.labels[1:], strict=True)
         loss = -sum(own := [logprob for logprob, label in pairs if label != IGNORE]) / len(own)
-        if not loss < _RUINED_LOSS:
+        usual = max(math.log(model.info.vocab_size), self._first_loss or 0)
+        if not loss < _RUINED_LOSS or min(loss, self._last_loss) > _RUINED_GROWTH * usual:
             raise DivergedError(f"after step {step} the model's loss is {loss:.3g}")

@@ -61,6 +61,7 @@ def _lead(
     check_layouts(recipe, source.weights(adapters=fresh))
     run = Run(recipe, source, rows, eval_rows, rank_group)
     if fresh:
+        source.weights().check()
         source.check_learnable(run.data.special_targets)
     with folder.locked(output):
         if overwrite:

@@ -69,6 +69,8 @@ class Run:
         if schedule.is_done:
             history.refuse_late_changes(checkpointer.changes)
         if schedule.is_done and not unevaluated:
+            if "model.export_dtype" in checkpointer.changes:
+                history.record(recipe, state.step, checkpointer.changes, code)
             note(f"{self._output} is already at step {state.step}; nothing is left to train")
             RunLogs(self._output, state.step).write_report()  # A kill may have followed the save.
             return retention.newest
