@@ -81,7 +81,7 @@ def _read(speaker: str, fields: _Object) -> list[Message]:
     role = _ALIASES.get(speaker, speaker)
     if media := next((name for name in MEDIA if fields.get(name)), None):
         raise InputError(f"has {media}, and only text can be learned")
-    keys = [key for key in ("content", "value", "refusal") if key in fields]
+    keys: list[str] = [key for key in ("content", "value", "refusal") if key in fields]
     key = next(filter(fields.get, keys), keys[0] if keys else "")
     given = {each: fields.pop(each) for each in keys}.get(key)
     calls = read_calls(fields.pop("tool_calls", None) or fields.pop("function_call", None))
