@@ -1,6 +1,6 @@
 """The C++ engine. Every method releases the GIL, and Ctrl-C or `Model.cancel` stops it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict, final
 
@@ -151,6 +151,25 @@ class Model:
         with_adapters: bool = True,
     ) -> list[list[list[float]]]:
         """Log-probabilities by group, completion and token. Each prompt is computed once."""
+    def with_ref_logprobs(
+        self,
+        groups: Sequence[Group],
+        *,
+        temperature: float = 1.0,
+        micro_batch_tokens: int = 4096,
+        with_adapters: bool = True,
+    ) -> list[Group]:
+        """Copies whose completions have those as their `ref_logprobs`."""
+    def with_teacher_states(
+        self, groups: Sequence[Group], *, micro_batch_tokens: int = 4096
+    ) -> list[Group]:
+        """Copies that carry this model's last hidden states, for a `DistillLoss`."""
+    def sum_logprobs(
+        self, examples: Sequence[Example], *, micro_batch_tokens: int = 4096
+    ) -> list[float]:
+        """Over each example's targets."""
+    def load_teacher_head(self, folder: _Path, config: str) -> None:
+        """Reads the matrix that turns a teacher's states into logits."""
     def sample(
         self,
         prompts: Sequence[Sequence[int]],
@@ -206,6 +225,10 @@ class Completion:
     advantage: float
     ref_logprobs: list[float]
     """The reference model's; needed when beta > 0."""
+    mask: list[int]
+    """0 for a token that was not sampled, and so gets no loss. If empty, all were."""
+    advantages: list[float]
+    """One for each token, in place of `advantage`."""
 
     def __init__(
         self,
@@ -215,6 +238,8 @@ class Completion:
         advantage: float = 0.0,
         ref_logprobs: Sequence[float] = (),
         finish_reason: Literal["stop", "length"] = "stop",
+        mask: Sequence[int] | None = None,
+        advantages: Sequence[float] | None = None,
     ) -> None: ...
 
 @final
@@ -245,8 +270,22 @@ class Example:
 
     ids: list[int]
     labels: list[int]
+    weights: list[float]
+    """If there are any, one for each id scales its target's loss."""
 
-    def __init__(self, ids: Sequence[int], labels: Sequence[int] | None = None) -> None: ...
+    def __init__(
+        self,
+        ids: Sequence[int],
+        labels: Sequence[int] | None = None,
+        weights: Sequence[float] | None = None,
+    ) -> None: ...
+
+@final
+class Pair:
+    def __init__(
+        self, chosen: Example, rejected: Example, ref_chosen: float, ref_rejected: float
+    ) -> None:
+        """The last two are the reference's `sum_logprobs`."""
 
 @final
 class RewardStats:
@@ -265,15 +304,41 @@ def assign_advantages(
     *,
     weights: Sequence[float] | None = None,
     scale_rewards: Literal["group", "batch", "none"] = "group",
+    multi_objective_aggregation: str = "sum_then_normalize",
 ) -> RewardStats:
     """Sets each completion's advantage. scores[f] is function f's value for every completion."""
+
+def keep_top_entropy(
+    groups: Sequence[Group], share: float, *, skips_truncated: bool = False
+) -> None:
+    """Sets `advantages`, with 0 for each token whose entropy is not among the top `share`."""
+
+@final
+class SftLoss: ...
+
+@final
+class DpoLoss:
+    def __init__(
+        self,
+        *,
+        beta: float = 0.1,
+        loss_type: Sequence[str] = ("sigmoid",),
+        loss_weights: Sequence[float] = (),
+        label_smoothing: float = 0.0,
+    ) -> None: ...
+
+@final
+class DistillLoss:
+    def __init__(
+        self, teacher: ModelInfo, *, beta: float = 1.0, temperature: float = 1.0
+    ) -> None: ...
 
 @final
 class GrpoLoss:
     def __init__(
         self,
         *,
-        loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo",
+        loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo",
         temperature: float = 1.0,
         beta: float = 0.0,
         epsilon: float = 0.2,
@@ -281,29 +346,38 @@ class GrpoLoss:
         importance_sampling_level: Literal["token", "sequence"] = "token",
         max_completion_length: int = 256,
         mask_truncated_completions: bool = False,
+        off_policy_mask_threshold: float | None = None,
     ) -> None: ...
 
-def serialize(value: Sequence[Example] | Sequence[Group] | GrpoLoss, /) -> bytes:
+_Loss = SftLoss | GrpoLoss | DpoLoss | DistillLoss
+_Rows = Sequence[Example] | Sequence[Group] | Sequence[Pair]
+
+def can_serialize(value: object, /) -> bool: ...
+def serialize(value: _Rows | _Loss, /) -> bytes:
     """The form in which it travels to another process of the run."""
 
 def deserialize(data: bytes, /) -> Any: ...
 
-@final
-class StepStats:
-    """One optimizer update, over every `forward_backward` since the last one."""
-
+class LossStats:
     loss: float
     auxiliary_losses: dict[str, float]
-    """Those of mtp_loss, indexer_loss and balance_loss that are in `loss`, without weights."""
-    grad_norm: float
-    """Before clipping."""
-    skipped: Literal["no_targets", "non_finite"] | None
-    """Why the weights were left as they were."""
+    """The further terms that are in `loss`, such as mtp_loss, without their weights."""
+    metrics: dict[str, float]
+    """The loss's own means."""
     tokens: int
     """In the rows, or in every completion with its prompt."""
     target_tokens: int
     computed_tokens: int
-    """Those that went through the model: a shared prompt once, an idle group not at all."""
+    """Those that went through the model: a shared prefix once, an idle group not at all."""
+
+@final
+class StepStats(LossStats):
+    """One optimizer update, over every `forward_backward` since the last one."""
+
+    grad_norm: float
+    """Before clipping."""
+    skipped: Literal["no_targets", "non_finite"] | None
+    """Why the weights were left as they were."""
     entropy: float | None
     """GRPO: the mean over unmasked completion tokens."""
     kl: float | None
@@ -336,7 +410,9 @@ class Trainer:
         keep_bytes: int = 2 << 30,
     ) -> None:
         """max_grad_norm 0 turns clipping off; decay_vectors=False spares norms and biases."""
-    def forward_backward(self, examples: Sequence[Example], *, last: bool = False) -> None:
+    def forward_backward(
+        self, examples: _Rows, loss: _Loss = ..., *, measure_gap: bool = False, last: bool = False
+    ) -> None:
         """Adds to the gradient. `optim_step` divides by the count over all calls.
 
         `last` promises that it comes next, so that the sum over ranks can begin early.
@@ -350,6 +426,10 @@ class Trainer:
         last: bool = False,
     ) -> None:
         """As above. `measure_gap` scores the groups even if none needs a backward pass."""
+    def forward_backward_custom(
+        self, examples: Sequence[Example], loss: Callable[[list[Any]], Any], *, last: bool = False
+    ) -> None:
+        """`loss` turns a torch tensor of target log-probs for each example into a scalar."""
     def optim_step(self, lr: float) -> StepStats: ...
     def save_state(self, folder: _Path) -> None:
         """Writes a folder that `Model.load` opens with the exact weights and source dtypes.
@@ -388,6 +468,9 @@ def evaluate(
 ) -> tuple[float, int]:
     """The summed cross-entropy and the number of targets."""
 
+def evaluate_loss(
+    model: Model, rows: _Rows, loss: _Loss, *, micro_batch_tokens: int = 4096
+) -> LossStats: ...
 def learning_rate(
     step: int,
     *,

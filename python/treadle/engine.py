@@ -26,3 +26,5 @@ from treadle._engine import *  # noqa: F403
 
 # One `except treadle.InputError` then catches a mistake, whichever side found it.
 _engine.InputError.__bases__ = (errors.InputError,)
+
+Loss = _engine.SftLoss | _engine.GrpoLoss | _engine.DpoLoss | _engine.DistillLoss

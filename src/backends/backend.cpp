@@ -39,6 +39,7 @@ void KernelCall::set(size_t index, const Tensor& tensor) const {
 Backend::Backend(const cpu::Kernels* cpu) : cpu_(cpu), name_(cpu ? cpu->name : "reference") {
   add_reference_layer_kernels(kernels_);
   add_reference_head_kernels(kernels_);
+  add_reference_loss_kernels(kernels_);
   add_reference_expert_kernels(kernels_);
   add_reference_latent_kernels(kernels_);
   add_reference_share_kernels(kernels_);

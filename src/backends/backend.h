@@ -113,6 +113,7 @@ class Backend {
 
 void add_reference_layer_kernels(KernelTable& table);
 void add_reference_head_kernels(KernelTable& table);
+void add_reference_loss_kernels(KernelTable& table);
 void add_reference_expert_kernels(KernelTable& table);
 void add_reference_latent_kernels(KernelTable& table);
 void add_reference_recurrent_kernels(KernelTable& table);

@@ -51,8 +51,7 @@ class Filler {
 
   void add(Bin& bin, size_t item) const {
     bin.items.push_back(item);
-    bin.load.tokens += loads_[item].tokens;
-    bin.load.cost += loads_[item].cost;
+    bin.load = bin.load + loads_[item];
   }
 
   std::span<const Load> loads_;

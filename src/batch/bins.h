@@ -10,6 +10,9 @@ namespace treadle {
 struct Load {
   int64_t tokens = 0;
   double cost = 0;
+
+  Load operator+(const Load& other) const { return {tokens + other.tokens, cost + other.cost}; }
+  Load operator-(const Load& other) const { return {tokens - other.tokens, cost - other.cost}; }
 };
 
 struct Bin {

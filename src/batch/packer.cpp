@@ -1,156 +1,171 @@
 #include "batch/packer.h"
 
 #include <algorithm>
+#include <cmath>
+#include <deque>
 
 #include "batch/bins.h"
 
 namespace treadle {
 namespace {
 
-// A trunk with some of its branches.
-struct Subtree {
-  int32_t tree = 0;
-  std::vector<int32_t> branches;
+// Sequences that stay together.
+struct Unit {
+  std::vector<int32_t> members;  // Sorted.
+  int64_t trunk = 0;             // The tokens that all of them share.
   Load load;
 };
 
-struct Target {
-  int32_t row = 0;
-  int32_t id = 0;
-  Origin origin;
+// The units from `begin` up to `end`.
+struct Subtree {
+  size_t begin = 0, end = 0;
 };
 
-class BatchBuilder {
+// All the units, in the order of a walk through their prefix trees.
+class Units {
  public:
-  explicit BatchBuilder(Coverage coverage) : whole_(coverage == Coverage::whole) {}
-
-  // How many tokens of the trunk its branches share. Looking ahead, the last differs among them.
-  int64_t shared_length(const Tree& tree) const { return std::ssize(tree.trunk) - whole_; }
-
-  // How many tokens of the sequence go through the model; 0 if it is left out.
-  int64_t fed_length(const Tree& tree, const Branch& branch) const {
-    if (whole_) return std::ssize(tree.trunk) + std::ssize(branch.tokens);
-    auto last = std::ssize(branch.labels) - 1;
-    while (last >= 0 && branch.labels[last] == kMasked) --last;
-    return last < 0 ? 0 : std::ssize(tree.trunk) + last;
-  }
-
-  int64_t size() const { return std::ssize(batch_.forest.tokens); }
-
-  void append(const Tree& tree, const Subtree& subtree) {
-    Forest& forest = batch_.forest;
-    const int64_t shared = subtree.branches.size() == 1 ? 0 : shared_length(tree);
-    const int64_t shared_begin = size();
-    const int32_t parent = shared > 0 ? forest.add_segment(tree.trunk.first(shared)) : -1;
-    for (int32_t b : subtree.branches) {
-      const Branch& branch = tree.branches[b];
-      Tokens sequence(tree.trunk.begin(), tree.trunk.end());
-      sequence.insert(sequence.end(), branch.tokens.begin(), branch.tokens.end());
-      sequence.resize(fed_length(tree, branch));
-
-      std::vector<int32_t> rows;
-      rows.reserve(sequence.size());
-      for (int64_t p = 0; p < std::ssize(sequence); ++p) {
-        rows.push_back(static_cast<int32_t>(p < shared ? shared_begin + p : size() + p - shared));
-      }
-      if (std::ssize(sequence) > shared)
-        forest.add_segment(std::span(sequence).subspan(shared), parent);
-      while (std::ssize(batch_.row_origins) < size()) {
-        batch_.row_origins.push_back(
-            {subtree.tree, b, forest.positions[batch_.row_origins.size()]});
-      }
-      for (int32_t offset = 0; offset < std::ssize(branch.labels); ++offset) {
-        const int32_t label = branch.labels[offset];
-        const int64_t position = std::ssize(tree.trunk) + offset;
-        if (label == kMasked) continue;
-        targets_.push_back({rows[position - 1], label, {subtree.tree, b, offset}});
-        if (whole_ && position >= 2) second_targets_.push_back({rows[position - 2], label, {}});
-      }
-      if (whole_) describe(sequence, rows);
+  Units(const Prefixes& prefixes, int32_t count, int together, const TokenCosts& costs)
+      : prefixes_(prefixes), costs_(costs) {
+    for (int32_t first = 0; first < count; first += together) {
+      Unit unit = make_unit(first, std::min(count, first + together));
+      if (!unit.members.empty()) units_.push_back(std::move(unit));
+    }
+    std::ranges::stable_sort(units_, [&](const Unit& a, const Unit& b) {
+      return prefixes.precedes(a.members[0], b.members[0]);
+    });
+    for (size_t i = 0; i < units_.size(); ++i) {
+      overlaps_.push_back(i == 0 ? Load() : overlap(i - 1, i));
+      totals_.push_back(totals_.back() + units_[i].load - overlaps_[i]);
     }
   }
 
-  MicroBatch finish() && {
-    std::ranges::stable_sort(targets_, {}, &Target::row);
-    std::ranges::stable_sort(second_targets_, {}, &Target::row);
-    for (const Target& target : targets_) {
-      batch_.targets.add(target.row, target.id);
-      batch_.origins.push_back(target.origin);
+  size_t size() const { return units_.size(); }
+  const std::vector<int32_t>& members(size_t unit) const { return units_[unit].members; }
+  Load load(Subtree part) const {
+    return totals_[part.end] - totals_[part.begin] + overlaps_[part.begin];
+  }
+  // What two units have in common.
+  Load overlap(size_t a, size_t b) const {
+    const int64_t shared = prefixes_.shared(units_[a].members[0], units_[b].members[0]);
+    return prefix_load(std::min({shared, units_[a].trunk, units_[b].trunk}));
+  }
+
+  // Into subtrees of at most `limit` tokens. A cut repeats what the units beside it share, and the
+  // cuts are those that repeat the least in all.
+  std::vector<Subtree> cut(int64_t limit) const {
+    std::vector<int64_t> repeated(size() + 1);  // By the number of units that are covered.
+    std::vector<size_t> last_cut(size() + 1);
+    const auto with_cut = [&](size_t at) { return repeated[at] + overlaps_[at].tokens; };
+    std::deque<size_t> cuts;  // Those that may yet be best, cheapest first.
+    for (size_t end = 1; end <= size(); ++end) {
+      while (!cuts.empty() && with_cut(cuts.back()) >= with_cut(end - 1)) cuts.pop_back();
+      cuts.push_back(end - 1);
+      while (cuts.size() > 1 && load({cuts.front(), end}).tokens > limit) cuts.pop_front();
+      last_cut[end] = cuts.front();
+      repeated[end] = with_cut(cuts.front());
     }
-    for (const Target& target : second_targets_) batch_.second_targets.add(target.row, target.id);
-    return std::move(batch_);
+    std::vector<Subtree> parts;
+    for (size_t end = size(); end > 0; end = last_cut[end]) parts.push_back({last_cut[end], end});
+    std::ranges::reverse(parts);
+    return parts;
   }
 
  private:
-  void describe(const Tokens& sequence, const std::vector<int32_t>& rows) {
-    batch_.next_tokens.resize(size());
-    batch_.multiplicity.resize(size());
-    for (size_t p = 0; p < rows.size(); ++p) {
-      batch_.next_tokens[rows[p]] = p + 1 < rows.size() ? sequence[p + 1] : 0;
-      batch_.multiplicity[rows[p]] += 1;
-      batch_.member_rows.push_back(rows[p]);
-      batch_.member_sequences.push_back(sequences_);
-    }
-    ++sequences_;
+  Load prefix_load(int64_t length) const {
+    return {length, length * (costs_.token + costs_.pair * (length + 1) / 2)};
   }
 
-  bool whole_;
-  MicroBatch batch_;
-  std::vector<Target> targets_, second_targets_;
-  int32_t sequences_ = 0;
+  Unit make_unit(int32_t begin, int32_t end) const {
+    Unit unit{.trunk = INT64_MAX};
+    for (int32_t index = begin; index < end; ++index) {
+      if (!prefixes_.fed(index).empty()) unit.members.push_back(index);
+    }
+    prefixes_.sort(unit.members);
+    for (size_t i = 0; i < unit.members.size(); ++i) {
+      const int32_t own = unit.members[i];
+      const int64_t length = std::ssize(prefixes_.fed(own));
+      const int64_t shared = i == 0 ? 0 : prefixes_.shared(unit.members[i - 1], own);
+      unit.trunk = std::min(unit.trunk, i == 0 ? length : shared);
+      unit.load = unit.load + prefix_load(length) - prefix_load(shared);
+      unit.load.cost += costs_.target * prefixes_.sequence(own).targets();
+    }
+    return unit;
+  }
+
+  const Prefixes& prefixes_;
+  TokenCosts costs_;
+  std::vector<Unit> units_;
+  std::vector<Load> overlaps_;           // Of each with the one before.
+  std::vector<Load> totals_ = {Load()};  // Of the first so many, merged.
 };
 
-// Of the tokens from position `begin` up to `end`.
-double cost_of(int64_t begin, int64_t end, const TokenCosts& costs) {
-  return (end - begin) * (costs.token + costs.pair * (begin + end + 1) / 2);
+struct Packing {
+  std::vector<Subtree> parts;
+  std::vector<Bins> bins;  // Of parts, by replica.
+  double time = INFINITY;
+};
+
+// Parts that meet in a bin are merged too.
+double merged_cost(const Units& units, const std::vector<Subtree>& parts, Bin bin) {
+  std::ranges::sort(bin.items);
+  for (size_t i = 1; i < bin.items.size(); ++i)
+    bin.load.cost -= units.overlap(parts[bin.items[i - 1]].end - 1, parts[bin.items[i]].begin).cost;
+  return bin.load.cost;
 }
 
-std::vector<Subtree> split(std::span<const Tree> trees, int64_t token_budget,
-                           const BatchBuilder& rule, const TokenCosts& costs) {
-  std::vector<Subtree> subtrees;
-  for (int32_t t = 0; t < std::ssize(trees); ++t) {
-    const Tree& tree = trees[t];
-    const int64_t shared = rule.shared_length(tree);
-    for (int32_t b = 0; b < std::ssize(tree.branches); ++b) {
-      const Branch& branch = tree.branches[b];
-      const int64_t length = rule.fed_length(tree, branch);
-      if (length == 0) continue;
-      if (subtrees.empty() || subtrees.back().tree != t ||
-          subtrees.back().load.tokens + length - shared > token_budget) {
-        subtrees.push_back({t, {}, {shared, cost_of(0, shared, costs)}});
-      }
-      const int64_t targets =
-          std::ssize(branch.labels) - std::ranges::count(branch.labels, kMasked);
-      subtrees.back().branches.push_back(b);
-      subtrees.back().load.tokens += length - shared;
-      subtrees.back().load.cost += cost_of(shared, length, costs) + costs.target * targets;
+Packing assign(const Units& units, std::vector<Subtree> parts, int64_t token_budget,
+               const PackLayout& layout) {
+  std::vector<Load> loads;
+  loads.reserve(parts.size());
+  for (Subtree part : parts) loads.push_back(units.load(part));
+  Packing packing{
+      std::move(parts),
+      assign_bins(loads, token_budget, layout.replicas, least_micro_batches(layout.pipeline_ranks)),
+      0};
+  for (const Bins& own : packing.bins) {
+    double total = 0, largest = 0;
+    for (const Bin& bin : own) {
+      const double cost = merged_cost(units, packing.parts, bin);
+      total += cost;
+      largest = std::max(largest, cost);
     }
+    packing.time = std::max(packing.time, total + (layout.pipeline_ranks - 1) * largest);
   }
-  return subtrees;
+  return packing;
+}
+
+// Smaller parts repeat more, but let replicas and stages share the work more evenly.
+Packing choose_packing(const Units& units, int64_t token_budget, const PackLayout& layout) {
+  Packing best = assign(units, units.cut(token_budget), token_budget, layout);
+  if (layout.replicas == 1 && layout.pipeline_ranks == 1) return best;
+  size_t tried = best.parts.size();
+  for (int64_t limit = token_budget; limit > 0 && tried < units.size();) {
+    limit -= limit / 8 + 1;
+    std::vector<Subtree> parts = units.cut(limit);
+    if (2 * parts.size() < 3 * tried && parts.size() < units.size()) continue;
+    tried = parts.size();
+    Packing other = assign(units, std::move(parts), token_budget, layout);
+    if (other.time < best.time) best = std::move(other);
+  }
+  return best;
 }
 
 }  // namespace
 
-std::vector<MicroBatch> pack(std::span<const Tree> trees, int64_t token_budget, Coverage coverage,
-                             const PackOptions& options) {
-  const BatchBuilder rule(coverage);
-  std::vector<Subtree> subtrees = split(trees, token_budget, rule, options.costs);
-  // Repeating a trunk costs less than a replica without work.
-  for (int64_t budget = token_budget; std::ssize(subtrees) < options.replicas && budget > 1;) {
-    budget -= budget / 8 + 1;
-    subtrees = split(trees, budget, rule, options.costs);
-  }
-  std::vector<Load> loads;
-  loads.reserve(subtrees.size());
-  for (const Subtree& subtree : subtrees) loads.push_back(subtree.load);
-
-  const std::vector<Bins> assigned =
-      assign_bins(loads, token_budget, options.replicas, options.at_least);
+std::vector<MicroBatch> pack(std::span<const Sequence> sequences, const PackOptions& options,
+                             const PackLayout& layout) {
+  const Prefixes prefixes(sequences, options.coverage);
+  const Units units(prefixes, static_cast<int32_t>(sequences.size()), options.together,
+                    layout.costs);
+  const Packing packing = choose_packing(units, options.token_budget, layout);
   std::vector<MicroBatch> batches;
-  for (const Bin& bin : assigned.at(options.replica)) {
-    BatchBuilder builder(coverage);
-    for (size_t index : bin.items) builder.append(trees[subtrees[index].tree], subtrees[index]);
-    batches.push_back(std::move(builder).finish());
+  for (const Bin& bin : packing.bins.at(layout.replica)) {
+    std::vector<int32_t> members;
+    for (size_t item : bin.items) {
+      for (size_t unit = packing.parts[item].begin; unit < packing.parts[item].end; ++unit)
+        members.insert(members.end(), units.members(unit).begin(), units.members(unit).end());
+    }
+    batches.push_back(merge_sequences(prefixes, std::move(members)));
   }
   return batches;
 }

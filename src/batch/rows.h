@@ -1,5 +1,5 @@
-// Rows for SFT, and groups of sampled completions for GRPO. `kFields` lists what travels to other
-// processes; see channel/codec.h.
+// What callers give the engine: examples, pairs of them, and groups of sampled completions.
+// `kFields` lists what travels to other processes; see channel/codec.h.
 #pragma once
 
 #include <optional>
@@ -11,17 +11,32 @@
 
 namespace treadle {
 
-// `labels` are as in transformers: one for each id, unshifted, with -100 for no target.
+// A label that makes its token no target, as in transformers.
+inline constexpr int32_t kMasked = -100;
+
+// `labels` are as in transformers: one for each id, unshifted.
 struct Example {
   Tokens ids;
   Tokens labels;
+  std::vector<float> weights;  // If there are any, one for each id scales its target's loss.
 
   static constexpr std::string_view kName = "Example";
-  static constexpr std::tuple kFields{&Example::ids, &Example::labels};
+  static constexpr std::tuple kFields{&Example::ids, &Example::labels, &Example::weights};
+};
+
+struct Pair {
+  Example chosen, rejected;
+  // The reference's log-probabilities, summed over the targets.
+  float ref_chosen = 0, ref_rejected = 0;
+
+  static constexpr std::string_view kName = "Pair";
+  static constexpr std::tuple kFields{&Pair::chosen, &Pair::rejected, &Pair::ref_chosen,
+                                      &Pair::ref_rejected};
 };
 
 enum class FinishReason { stop, length };
 
+// Each list but `ids` is empty, or has an entry for each id.
 struct Completion {
   Tokens ids;  // A stop token is included.
   // The sampler's, of softmax(logits / temperature) before top-k and top-p. A completion without
@@ -31,11 +46,18 @@ struct Completion {
   FinishReason finish_reason = FinishReason::stop;
   double advantage = 0;
   std::vector<float> ref_logprobs;
+  std::vector<int32_t> mask;      // 0 for a token that was not sampled, and so is no target.
+  std::vector<float> advantages;  // In place of `advantage`.
+  // The hidden state from which a teacher predicts each token, one after another.
+  std::vector<float> teacher_states;
+
+  bool is_sampled(size_t index) const { return mask.empty() || mask[index] != 0; }
 
   static constexpr std::string_view kName = "Completion";
-  static constexpr std::tuple kFields{&Completion::ids,       &Completion::logprobs,
-                                      &Completion::entropy,   &Completion::finish_reason,
-                                      &Completion::advantage, &Completion::ref_logprobs};
+  static constexpr std::tuple kFields{
+      &Completion::ids,           &Completion::logprobs,   &Completion::entropy,
+      &Completion::finish_reason, &Completion::advantage,  &Completion::ref_logprobs,
+      &Completion::mask,          &Completion::advantages, &Completion::teacher_states};
 };
 
 struct Group {

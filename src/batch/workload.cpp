@@ -29,7 +29,8 @@ Subtrees subtrees_of(const Workload& work, int replicas) {
   const double n = work.completions, length = work.completion_length;
   const double fitting = std::max(1.0, std::floor((work.micro_batch_tokens - row.tokens) / length));
   const double cuts =
-      std::min(n, std::max(std::ceil(n / fitting), std::ceil(1.0 * replicas / work.trees)));
+      std::min(work.stays_together ? 1 : n,
+               std::max(std::ceil(n / fitting), std::ceil(1.0 * replicas / work.trees)));
   const auto group = [&](double prompt, double prompt_pairs, double branches) -> ForestSize {
     return {prompt + branches * length,
             prompt_pairs + branches * (prompt * length + triangle(length)), branches * length};

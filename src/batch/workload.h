@@ -17,8 +17,10 @@ struct Workload {
   int64_t completion_length = 0;
 
   int64_t micro_batch_tokens = 4096;
+  bool stays_together = false;  // Whether a prompt's completions do, as a pair's.
 
   // The most parts that it can be cut into.
+  int64_t units() const { return stays_together ? trees : sequences(); }
   int64_t sequences() const { return trees * (completions > 0 ? completions : 1); }
   // As a run's metrics count them: a prompt once for each of its completions.
   double tokens() const { return sequences() * (mean_length + completion_length); }

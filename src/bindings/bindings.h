@@ -11,6 +11,7 @@
 
 #include "batch/rows.h"
 #include "engine/weight_sync.h"
+#include "objectives/loss.h"
 
 namespace treadle::bindings {
 
@@ -55,10 +56,30 @@ Enum choose(const char* setting, const std::string& name,
   throw InputError("{}={} is not one of {}", setting, name, known);
 }
 
+struct ModelInfo {
+  explicit ModelInfo(const ModelDefinition& model);
+
+  std::string model_type;
+  int64_t vocab_size;
+  int64_t num_parameters;
+  int64_t num_trainable;
+  int64_t num_tensors;
+  bool has_adapters;
+  std::optional<int64_t> position_limit;
+  std::vector<std::string> training_notes;
+  std::set<std::string> config_keys;
+  int64_t head_width;
+  double logit_cap;
+};
+
+// What the loss makes of a Python list of its rows.
+LossInputs inputs_of(const py::object& rows, const Loss& loss);
+
 void bind_rows(py::module_& m);
 void bind_parallel(py::module_& m);
 void bind_model(py::module_& m);
 void bind_weight_sync(py::class_<SharedModel, std::shared_ptr<SharedModel>>& model);
+void bind_losses(py::module_& m);
 void bind_trainer(py::module_& m);
 void bind_serial_form(py::module_& m);
 

@@ -1,37 +1,17 @@
 // Loading, scoring, sampling and saving.
 
+#include <numeric>
+
 #include "bindings/bindings.h"
 #include "checkpoint/twin_rows.h"
 #include "engine/score.h"
+#include "models/heads.h"
 #include "sampler/rollout.h"
 
 namespace treadle::bindings {
 namespace {
 
 using ModelPtr = std::shared_ptr<SharedModel>;
-
-struct ModelInfo {
-  explicit ModelInfo(const ModelDefinition& model)
-      : model_type(model.model_type),
-        vocab_size(model.vocab_size),
-        num_parameters(model.num_parameters()),
-        num_trainable(model.num_trainable()),
-        num_tensors(std::ssize(model.tensors)),
-        has_adapters(!model.adapters.empty()),
-        position_limit(model.position_limit),
-        training_notes(model.training_notes),
-        config_keys(model.config.consulted()) {}
-
-  std::string model_type;
-  int64_t vocab_size;
-  int64_t num_parameters;
-  int64_t num_trainable;
-  int64_t num_tensors;
-  bool has_adapters;
-  std::optional<int64_t> position_limit;
-  std::vector<std::string> training_notes;
-  std::set<std::string> config_keys;
-};
 
 struct SharedRollout {
   ModelPtr model;
@@ -86,27 +66,66 @@ ModelPtr random(const std::string& config, uint64_t seed, const std::string& dty
       Config::parse(config), load_options(tuning, seed, dtype, device, kernels, parallel, world)));
 }
 
-std::vector<std::vector<float>> score_sequences(SharedModel& self,
-                                                const std::vector<Tokens>& sequences,
-                                                double temperature, int64_t micro_batch_tokens) {
+TargetValues score_sequences(SharedModel& self, const std::vector<Tokens>& sequences,
+                             double temperature, int64_t micro_batch_tokens) {
+  std::vector<Example> examples;
+  examples.reserve(sequences.size());
+  for (const Tokens& ids : sequences) examples.push_back({ids, ids});
   return self.run([&] {
-    std::vector<Example> examples;
-    examples.reserve(sequences.size());
-    for (const Tokens& ids : sequences) examples.push_back({ids, ids});
-    std::vector<std::vector<float>> result;
-    for (auto& tree :
-         score(*self.model, as_trees(*self.model, examples), {temperature, micro_batch_tokens})) {
-      result.push_back(tree.empty() ? std::vector<float>() : std::move(tree[0]));
-    }
-    return result;
+    return score(*self.model, sequences_of(examples), {temperature, micro_batch_tokens});
   });
 }
 
-TreeLogProbs score_completions(SharedModel& self, const std::vector<Group>& groups,
-                               double temperature, int64_t micro_batch_tokens, bool with_adapters) {
+// Gives each completion its own of `values`, as that field.
+std::vector<Group> with_values(std::vector<Group> groups, TargetValues values,
+                               std::vector<float> Completion::*field) {
+  auto next = values.begin();
+  for (Group& group : groups) {
+    for (Completion& completion : group.completions) completion.*field = std::move(*next++);
+  }
+  return groups;
+}
+
+std::vector<Group> with_ref_logprobs(SharedModel& self, const std::vector<Group>& groups,
+                                     double temperature, int64_t micro_batch_tokens,
+                                     bool with_adapters) {
   return self.run([&] {
-    return score(*self.model, as_trees(*self.model, groups),
-                 {temperature, micro_batch_tokens, with_adapters});
+    return with_values(groups,
+                       score(*self.model, sequences_of(groups, /*heeds_masks=*/false),
+                             {temperature, micro_batch_tokens, with_adapters}),
+                       &Completion::ref_logprobs);
+  });
+}
+
+std::vector<Group> with_teacher_states(SharedModel& self, const std::vector<Group>& groups,
+                                       int64_t micro_batch_tokens) {
+  return self.run([&] {
+    return with_values(
+        groups,
+        hidden_states(*self.model, sequences_of(groups, /*heeds_masks=*/false), micro_batch_tokens),
+        &Completion::teacher_states);
+  });
+}
+
+std::vector<TargetValues> score_completions(SharedModel& self, const std::vector<Group>& groups,
+                                            double temperature, int64_t micro_batch_tokens,
+                                            bool with_adapters) {
+  std::vector<TargetValues> scores;
+  for (Group& group :
+       with_ref_logprobs(self, groups, temperature, micro_batch_tokens, with_adapters)) {
+    scores.emplace_back();
+    for (Completion& own : group.completions) scores.back().push_back(std::move(own.ref_logprobs));
+  }
+  return scores;
+}
+
+std::vector<double> sum_logprobs(SharedModel& self, const std::vector<Example>& examples,
+                                 int64_t micro_batch_tokens) {
+  return self.run([&] {
+    std::vector<double> sums;
+    for (const auto& own : score(*self.model, sequences_of(examples), {1, micro_batch_tokens}))
+      sums.push_back(std::accumulate(own.begin(), own.end(), 0.0));
+    return sums;
   });
 }
 
@@ -137,6 +156,19 @@ void save(SharedModel& self, const Path& folder, const std::optional<std::string
 }
 
 }  // namespace
+
+ModelInfo::ModelInfo(const ModelDefinition& model)
+    : model_type(model.model_type),
+      vocab_size(model.vocab_size),
+      num_parameters(model.num_parameters()),
+      num_trainable(model.num_trainable()),
+      num_tensors(std::ssize(model.tensors)),
+      has_adapters(!model.adapters.empty()),
+      position_limit(model.position_limit),
+      training_notes(model.training_notes),
+      config_keys(model.config.consulted()),
+      head_width(head_parameter(model).shape[1]),
+      logit_cap(model.logit_cap) {}
 
 void bind_model(py::module_& m) {
   py::class_<ModelInfo>(m, "ModelInfo")
@@ -198,6 +230,16 @@ void bind_model(py::module_& m) {
       .def("score", &score_sequences, "sequences"_a, py::kw_only(), "temperature"_a = 1.0, budget)
       .def("score_completions", &score_completions, "groups"_a, py::kw_only(),
            "temperature"_a = 1.0, budget, "with_adapters"_a = true)
+      .def("with_ref_logprobs", &with_ref_logprobs, "groups"_a, py::kw_only(),
+           "temperature"_a = 1.0, budget, "with_adapters"_a = true)
+      .def("with_teacher_states", &with_teacher_states, "groups"_a, py::kw_only(), budget)
+      .def("sum_logprobs", &sum_logprobs, "examples"_a, py::kw_only(), budget)
+      .def(
+          "load_teacher_head",
+          [](SharedModel& self, const Path& folder, const std::string& config) {
+            self.run([&] { self.model->load_teacher_head(folder, Config::parse(config)); });
+          },
+          "folder"_a, "config"_a)
       .def("sample", &sample, "prompts"_a, py::kw_only(), "n"_a = defaults.n,
            "max_tokens"_a = defaults.max_tokens, "temperature"_a = defaults.temperature,
            "top_k"_a = defaults.top_k, "top_p"_a = defaults.top_p, "stop_tokens"_a = py::tuple(),
@@ -236,14 +278,6 @@ void bind_model(py::module_& m) {
         return count_twin_rows(folder, Config::parse(config), tokens);
       },
       "folder"_a, "config"_a, "tokens"_a, unlocked);
-  m.def(
-      "evaluate",
-      [](SharedModel& self, const std::vector<Example>& examples, int64_t micro_batch_tokens) {
-        const Evaluation result =
-            self.run([&] { return evaluate(*self.model, examples, micro_batch_tokens); });
-        return std::pair(result.loss_sum, result.targets);
-      },
-      "model"_a, "examples"_a, py::kw_only(), budget);
 }
 
 }  // namespace treadle::bindings

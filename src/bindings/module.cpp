@@ -101,6 +101,7 @@ PYBIND11_MODULE(_engine, m) {
   bind_rows(m);
   bind_parallel(m);
   bind_model(m);
+  bind_losses(m);
   bind_trainer(m);
   bind_serial_form(m);
 

@@ -1,4 +1,4 @@
-// Examples, groups and their advantages.
+// Examples, pairs, groups and their advantages.
 
 #include "bindings/bindings.h"
 #include "train/advantages.h"
@@ -34,14 +34,25 @@ void bind_completion(py::module_& m) {
   bind_list(completion, "logprobs", &Completion::logprobs);
   bind_list(completion, "entropy", &Completion::entropy);
   bind_list(completion, "ref_logprobs", &Completion::ref_logprobs);
+  bind_list(completion, "mask", &Completion::mask);
+  bind_list(completion, "advantages", &Completion::advantages);
   completion
       .def(py::init([](Tokens ids, std::vector<float> logprobs, double advantage,
-                       std::vector<float> ref_logprobs, const std::string& reason) {
-             return Completion{std::move(ids),       std::move(logprobs), {},
-                               parse_reason(reason), advantage,           std::move(ref_logprobs)};
+                       std::vector<float> ref_logprobs, const std::string& reason,
+                       const std::optional<Tokens>& mask,
+                       const std::optional<std::vector<float>>& advantages) {
+             return Completion{std::move(ids),
+                               std::move(logprobs),
+                               {},
+                               parse_reason(reason),
+                               advantage,
+                               std::move(ref_logprobs),
+                               mask.value_or(Tokens()),
+                               advantages.value_or(std::vector<float>())};
            }),
            "ids"_a, py::kw_only(), "logprobs"_a = py::tuple(), "advantage"_a = 0.0,
-           "ref_logprobs"_a = py::tuple(), "finish_reason"_a = "stop")
+           "ref_logprobs"_a = py::tuple(), "finish_reason"_a = "stop", "mask"_a = py::none(),
+           "advantages"_a = py::none())
       .def_readwrite("advantage", &Completion::advantage)
       .def_property(
           "finish_reason",
@@ -79,21 +90,37 @@ void bind_group(py::module_& m) {
       });
 }
 
-RewardStats assign(const std::vector<Group*>& groups, const std::vector<Scores>& scores,
-                   const std::optional<std::vector<double>>& weights, const std::string& scale) {
+// Python's groups lie apart, and their completions must stay where they are.
+void edit_advantages(const std::vector<Group*>& groups,
+                     const std::function<void(std::span<Group>)>& edit) {
   std::vector<Group> copies;
   for (const Group* group : groups) {
     if (!group) throw py::type_error("groups must not hold None");
     copies.push_back(*group);
   }
-  RewardStats stats =
-      assign_advantages(copies, scores, weights.value_or(std::vector<double>()),
-                        choose<RewardScale>("scale_rewards", scale, {"group", "batch", "none"}));
+  edit(copies);
   for (size_t g = 0; g < groups.size(); ++g) {
     for (size_t c = 0; c < copies[g].completions.size(); ++c) {
       groups[g]->completions[c].advantage = copies[g].completions[c].advantage;
+      groups[g]->completions[c].advantages = std::move(copies[g].completions[c].advantages);
     }
   }
+}
+
+RewardStats assign(const std::vector<Group*>& groups, const std::vector<Scores>& scores,
+                   const std::optional<std::vector<double>>& weights,
+                   const std::string& scale_rewards, const std::string& aggregation) {
+  auto scale = choose<RewardScale>("scale_rewards", scale_rewards, {"group", "batch", "none"});
+  if (choose<bool>("multi_objective_aggregation", aggregation,
+                   {"sum_then_normalize", "normalize_then_sum"})) {
+    if (scale != RewardScale::group)
+      throw InputError("scale_rewards={} cannot be used with normalize_then_sum", scale_rewards);
+    scale = RewardScale::by_function;
+  }
+  RewardStats stats;
+  edit_advantages(groups, [&](std::span<Group> own) {
+    stats = assign_advantages(own, scores, weights.value_or(std::vector<double>()), scale);
+  });
   return stats;
 }
 
@@ -103,10 +130,14 @@ void bind_rows(py::module_& m) {
   py::class_<Example> example(m, "Example");
   bind_list(example, "ids", &Example::ids);
   bind_list(example, "labels", &Example::labels);
-  example.def(py::init([](const Tokens& ids, const std::optional<Tokens>& labels) {
-                return Example{ids, labels.value_or(ids)};
+  bind_list(example, "weights", &Example::weights);
+  example.def(py::init([](const Tokens& ids, const std::optional<Tokens>& labels,
+                          const std::optional<std::vector<float>>& weights) {
+                return Example{ids, labels.value_or(ids), weights.value_or(std::vector<float>())};
               }),
-              "ids"_a, "labels"_a = py::none());
+              "ids"_a, "labels"_a = py::none(), "weights"_a = py::none());
+  py::class_<Pair>(m, "Pair").def(py::init<Example, Example, float, float>(), "chosen"_a,
+                                  "rejected"_a, "ref_chosen"_a, "ref_rejected"_a);
   bind_completion(m);
   bind_group(m);
 
@@ -117,7 +148,15 @@ void bind_rows(py::module_& m) {
       .def_readonly("zero_std_share", &RewardStats::zero_std_share)
       .def_readonly("function_means", &RewardStats::function_means);
   m.def("assign_advantages", &assign, "groups"_a, "scores"_a, py::kw_only(),
-        "weights"_a = py::none(), "scale_rewards"_a = "group");
+        "weights"_a = py::none(), "scale_rewards"_a = "group",
+        "multi_objective_aggregation"_a = "sum_then_normalize");
+  m.def(
+      "keep_top_entropy",
+      [](const std::vector<Group*>& groups, double share, bool skips_truncated) {
+        edit_advantages(
+            groups, [&](std::span<Group> own) { keep_top_entropy(own, share, skips_truncated); });
+      },
+      "groups"_a, "share"_a, py::kw_only(), "skips_truncated"_a = false);
 }
 
 }  // namespace treadle::bindings

@@ -2,7 +2,7 @@
 
 #include "bindings/bindings.h"
 #include "channel/codec.h"
-#include "objectives/grpo.h"
+#include "objectives/loss.h"
 
 namespace treadle::channel {
 
@@ -18,7 +18,12 @@ struct Codec<Enum> {
 namespace treadle::bindings {
 
 void bind_serial_form(py::module_& m) {
-  using Serializable = std::variant<std::vector<Example>, std::vector<Group>, GrpoLoss>;
+  using Serializable =
+      std::variant<std::vector<Example>, std::vector<Group>, std::vector<Pair>, Loss>;
+  m.def("can_serialize", [](const py::handle& value) {
+    const bool is_empty = py::isinstance<py::sequence>(value) && py::len(value) == 0;
+    return !is_empty && py::detail::make_caster<Serializable>().load(value, /*convert=*/false);
+  });
   m.def("serialize", [](const Serializable& value) {
     const channel::Part bytes = channel::encode(value).at(0);
     return py::bytes(bytes.data(), bytes.size());

@@ -1,8 +1,9 @@
-// Losses, the trainer and the learning rate.
+// The trainer and the learning rate.
 
 #include "train/trainer.h"
 
 #include "bindings/bindings.h"
+#include "engine/score.h"
 #include "train/learning_rate.h"
 
 namespace treadle::bindings {
@@ -25,19 +26,6 @@ SharedTrainer make_trainer(const std::shared_ptr<SharedModel>& model,
   return {model, model->run([&] { return Trainer(model->model, options); })};
 }
 
-GrpoLoss make_loss(const std::string& loss_type, double temperature, double beta, double epsilon,
-                   std::optional<double> epsilon_high, const std::string& level,
-                   int64_t max_completion_length, bool mask_truncated_completions) {
-  return {choose<LossType>("loss_type", loss_type, {"dapo", "grpo", "dr_grpo"}),
-          temperature,
-          beta,
-          epsilon,
-          epsilon_high,
-          choose<bool>("importance_sampling_level", level, {"token", "sequence"}),
-          max_completion_length,
-          mask_truncated_completions};
-}
-
 py::list spans_of(const StepStats& stats) {
   constexpr const char* kNames[] = {"forward", "backward", "weights", "wait"};
   py::list spans;
@@ -49,25 +37,58 @@ py::list spans_of(const StepStats& stats) {
 }
 
 void bind_stats(py::module_& m) {
-  py::class_<StepStats>(m, "StepStats")
-      .def_readonly("loss", &StepStats::loss)
-      .def_readonly("auxiliary_losses", &StepStats::auxiliary_losses)
-      .def_readonly("grad_norm", &StepStats::grad_norm)
-      .def_readonly("tokens", &StepStats::tokens)
-      .def_readonly("target_tokens", &StepStats::target_tokens)
-      .def_readonly("computed_tokens", &StepStats::computed_tokens)
-      .def_readonly("entropy", &StepStats::entropy)
-      .def_readonly("kl", &StepStats::kl)
-      .def_readonly("clip_ratio", &StepStats::clip_ratio)
-      .def_readonly("logprob_gap_max", &StepStats::logprob_gap_max)
-      .def_readonly("logprob_gap_mean", &StepStats::logprob_gap_mean)
+  using Maybe = std::optional<double>;
+  py::class_<StepStats, LossStats> stats(m, "StepStats");
+  for (const char* name : {"entropy", "kl", "clip_ratio"}) {
+    stats.def_property_readonly(name, [=](const StepStats& self) {
+      return self.metrics.contains(name) ? Maybe(self.metrics.at(name)) : std::nullopt;
+    });
+  }
+  stats.def_readonly("grad_norm", &StepStats::grad_norm)
+      .def_property_readonly("logprob_gap_max",
+                             [](const StepStats& self) {
+                               return self.logprob_gap ? Maybe(self.logprob_gap->max)
+                                                       : std::nullopt;
+                             })
+      .def_property_readonly("logprob_gap_mean",
+                             [](const StepStats& self) {
+                               return self.logprob_gap ? Maybe(self.logprob_gap->mean)
+                                                       : std::nullopt;
+                             })
       .def_property_readonly("spans", &spans_of)
       .def_property_readonly("idle_share",
-                             [](const StepStats& stats) { return stats.pipeline.idle_share; })
-      .def_property_readonly("skipped", [](const StepStats& stats) -> std::optional<std::string> {
-        if (!stats.skipped) return std::nullopt;
-        return stats.skipped == Skipped::no_targets ? "no_targets" : "non_finite";
+                             [](const StepStats& self) { return self.pipeline.idle_share; })
+      .def_property_readonly("skipped", [](const StepStats& self) -> std::optional<std::string> {
+        if (!self.skipped) return std::nullopt;
+        return self.skipped == Skipped::no_targets ? "no_targets" : "non_finite";
       });
+}
+
+void forward_backward(SharedTrainer& self, const py::object& rows, const Loss& loss,
+                      bool measure_gap, bool last) {
+  LossInputs inputs = inputs_of(rows, loss);
+  self.model->run([&] {
+    self.trainer.forward_backward(std::move(inputs), loss, {measure_gap, last});
+  });
+}
+
+// One pass gives the user's function its log-probabilities, and a second takes its slopes back.
+void forward_backward_custom(SharedTrainer& self, const std::vector<Example>& examples,
+                             const py::function& loss, bool last) {
+  Sequences sequences = sequences_of(examples);
+  for (size_t i = 0; i < examples.size(); ++i) {
+    if (!examples[i].weights.empty())
+      throw InputError("row {} has weights, which a custom loss must apply itself", i);
+  }
+  const TargetValues logprobs = self.model->run([&] {
+    return score(*self.model->model, sequences, {1, self.trainer.options().micro_batch_tokens});
+  });
+  auto [value, slopes] = py::module_::import("treadle.base.custom_loss")
+                             .attr("value_and_slopes")(loss, logprobs)
+                             .cast<std::pair<double, TargetValues>>();
+  LossInputs inputs = CustomLoss::inputs(std::move(sequences), value, std::move(slopes));
+  self.model->run(
+      [&] { self.trainer.forward_backward(std::move(inputs), CustomLoss(), {.last = last}); });
 }
 
 py::dict gradient_bytes(SharedTrainer& self) {
@@ -82,17 +103,6 @@ py::dict gradient_bytes(SharedTrainer& self) {
 
 void bind_trainer(py::module_& m) {
   bind_stats(m);
-  const GrpoLoss loss;
-  py::class_<GrpoLoss>(m, "GrpoLoss")
-      .def(py::init(&make_loss), py::kw_only(), "loss_type"_a = "dapo",
-           "temperature"_a = loss.temperature, "beta"_a = loss.beta, "epsilon"_a = loss.epsilon,
-           "epsilon_high"_a = py::none(), "importance_sampling_level"_a = "token",
-           "max_completion_length"_a = loss.max_completion_length,
-           "mask_truncated_completions"_a = loss.mask_truncated_completions)
-      .def("__setattr__", [](const GrpoLoss&, const py::object&, const py::object&) {
-        throw py::attribute_error("a GrpoLoss cannot be changed; make another");
-      });
-
   const OptimizerOptions adam;
   py::class_<SharedTrainer>(m, "Trainer")
       .def(py::init(&make_trainer), "model"_a.none(false), py::kw_only(),
@@ -101,20 +111,12 @@ void bind_trainer(py::module_& m) {
            "max_grad_norm"_a = adam.max_grad_norm,
            "micro_batch_tokens"_a = TrainerOptions().micro_batch_tokens, "recompute"_a = "none",
            "keep_bytes"_a = TrainerOptions().keep_bytes)
-      .def(
-          "forward_backward",
-          [](SharedTrainer& self, const std::vector<Example>& examples, bool last) {
-            self.model->run([&] { self.trainer.forward_backward(examples, last); });
-          },
-          "examples"_a, py::kw_only(), "last"_a = false)
-      .def(
-          "forward_backward_grpo",
-          [](SharedTrainer& self, const std::vector<Group>& groups, const GrpoLoss& objective,
-             bool measure_gap, bool last) {
-            self.model->run(
-                [&] { self.trainer.forward_backward(groups, objective, measure_gap, last); });
-          },
-          "groups"_a, "loss"_a, py::kw_only(), "measure_gap"_a = false, "last"_a = false)
+      .def("forward_backward", &forward_backward, "examples"_a, "loss"_a = SftLoss(), py::kw_only(),
+           "measure_gap"_a = false, "last"_a = false)
+      .def("forward_backward_grpo", &forward_backward, "groups"_a, "loss"_a, py::kw_only(),
+           "measure_gap"_a = false, "last"_a = false)
+      .def("forward_backward_custom", &forward_backward_custom, "examples"_a, "loss"_a,
+           py::kw_only(), "last"_a = false)
       .def(
           "optim_step",
           [](SharedTrainer& self, double lr) {

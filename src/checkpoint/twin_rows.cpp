@@ -1,6 +1,6 @@
 #include "checkpoint/twin_rows.h"
 
-#include "ops/sources.h"
+#include "models/heads.h"
 
 namespace treadle {
 namespace {
@@ -9,21 +9,13 @@ namespace {
 constexpr double kTwinDistance = 0.05;
 constexpr int64_t kRowsAtOnce = 4096;
 
-const ParameterSpec& head_of(const ModelDefinition& model) {
-  for (const Node& node : model.graph.nodes()) {
-    const auto* parameter = node.as<ops::Parameter>();
-    if (parameter && node.outputs[0] == model.head) return model.parameter(parameter->key);
-  }
-  throw GraphError("the head is no parameter");
-}
-
 }  // namespace
 
 std::vector<int64_t> count_twin_rows(const Path& folder, const Config& config,
                                      std::span<const int32_t> tokens) {
   if (tokens.empty()) return {};
   const ModelSource source(folder, config, {});
-  const ParameterSpec& spec = head_of(source.definition);
+  const ParameterSpec& spec = head_parameter(source.definition);
   const Tensor head = source.layout.reader(source.files)({spec.name, 0, element_count(spec.shape)})
                           .view(spec.shape);
   const Tensor own =

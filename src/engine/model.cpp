@@ -6,6 +6,8 @@
 
 #include "base/round_up.h"
 #include "checkpoint/peft_folder.h"
+#include "models/heads.h"
+#include "objectives/distill.h"
 #include "selftest/kernel_check.h"
 
 namespace treadle {
@@ -168,6 +170,26 @@ void Model::load_exact(const Path& folder) {
     PeftFolder(folder / kAdapterFolder).load(definition_, slices());
 }
 
+void Model::load_teacher_head(const Path& folder, const Config& config) {
+  const ModelSource teacher(folder, config, {});
+  const ParameterSpec& stored = head_parameter(teacher.definition);
+  if (stored.shape[0] != definition_.vocab_size) {
+    throw InputError("the teacher has a vocabulary of {} tokens, and the student one of {}",
+                     stored.shape[0], definition_.vocab_size);
+  }
+  const ParameterSpec head = teacher_head_spec(definition_, stored.shape[1]);
+  if (placement_.partition.stages_of(placement_.rank).back() + 1 <
+      placement_.partition.layout().stages) {
+    return;
+  }
+  const Interval rows = even_share(head.shape[0], placement_.mesh().tp, placement_.index(Axis::tp));
+  const Tensor all =
+      teacher.layout.reader(teacher.files)({stored.name, 0, element_count(head.shape)});
+  weights_[head.name] =
+      allocate_zeros({rows.size(), head.shape[1]}, scalar_type(head.dtype), device())
+          .copy_(all.view(head.shape).narrow(0, rows.begin, rows.size()));
+}
+
 void Model::require_whole() const {
   if (missing_buckets)
     throw InputError("the weights are being replaced; call commit_weights first");
@@ -179,6 +201,16 @@ void Model::check_ids(std::span<const int32_t> ids, std::string_view what) const
       throw InputError("{} holds the token id {}, but the model's vocabulary runs from 0 to {}",
                        what, id, definition_.vocab_size - 1);
     }
+  }
+}
+
+void Model::check(std::span<const Sequence> sequences) const {
+  for (const Sequence& sequence : sequences) {
+    check_ids(sequence.ids, sequence.name);
+    check_length(std::ssize(sequence.ids), sequence.name);
+    Tokens labels = sequence.labels;
+    std::erase(labels, kMasked);
+    check_ids(labels, "a label of " + sequence.name);
   }
 }
 

@@ -35,6 +35,8 @@ class Model {
   void save_exact(const Path& folder) const;
   // Reads what save_exact wrote into this model's weights and masters.
   void load_exact(const Path& folder);
+  // Reads this rank's part of another model's head, which a DistillLoss computes with.
+  void load_teacher_head(const Path& folder, const Config& config);
 
   const ModelDefinition& definition() const { return definition_; }
   const RankPlacement& placement() const { return placement_; }
@@ -69,6 +71,8 @@ class Model {
   void require_whole() const;
   // Throws InputError, naming `what`, unless every id is in the vocabulary.
   void check_ids(std::span<const int32_t> ids, std::string_view what) const;
+  // Throws InputError unless the model can take each one's ids, labels and length.
+  void check(std::span<const Sequence> sequences) const;
   // Throws InputError if the model has too few positions for `length` tokens.
   void check_length(int64_t length, std::string_view what) const;
 

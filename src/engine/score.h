@@ -1,8 +1,6 @@
-// Log-probabilities of given tokens.
+// Forward passes over given tokens.
 #pragma once
 
-#include "batch/packer.h"
-#include "batch/rows.h"
 #include "engine/model.h"
 
 namespace treadle {
@@ -13,24 +11,18 @@ struct ScoreOptions {
   bool with_adapters = true;  // Without them, a LoRA model is its own reference.
 };
 
-// By tree, branch and label; a masked label gets 0.
-using TreeLogProbs = std::vector<std::vector<std::vector<float>>>;
+// By sequence, the numbers of each of its targets in turn.
+using TargetValues = std::vector<std::vector<float>>;
 
-TreeLogProbs score(Model& model, std::span<const Tree> trees, const ScoreOptions& options = {});
+// Each target's log-probability.
+TargetValues score(Model& model, std::span<const Sequence> sequences,
+                   const ScoreOptions& options = {});
+// The hidden state from which each target is predicted.
+TargetValues hidden_states(Model& model, std::span<const Sequence> sequences,
+                           int64_t micro_batch_tokens);
 
-struct Evaluation {
-  double loss_sum = 0;
-  int64_t targets = 0;
-};
-
-// The cross-entropy of the examples' targets.
-Evaluation evaluate(Model& model, std::span<const Example> examples,
-                    int64_t micro_batch_tokens = 4096);
-
-// One tree for each, pointing into it. They throw InputError on a row that the model cannot take.
-std::vector<Tree> as_trees(const Model& model, std::span<const Example> examples);
-std::vector<Tree> as_trees(const Model& model, std::span<const Group> groups);
-
-int64_t count_targets(std::span<const Tree> trees);
+// Runs a graph without gradients. `take` gets a micro-batch's results on one rank of each tp group.
+void run_forward(Model& model, Graph graph, std::span<const RankBatch> batches,
+                 const std::function<void(const RankBatch&, const TensorMap&)>& take);
 
 }  // namespace treadle

@@ -1,5 +1,6 @@
 #include "models/heads.h"
 
+#include "base/error.h"
 #include "batch/symbols.h"
 #include "ops/linear.h"
 #include "ops/movement.h"
@@ -17,21 +18,38 @@ Value scored_rows(Graph& graph, Value hidden, const std::string& prefix = "") {
 
 }  // namespace
 
+const ParameterSpec& head_parameter(const ModelDefinition& model) {
+  for (const Node& node : model.graph.nodes()) {
+    const auto* parameter = node.as<ops::Parameter>();
+    if (parameter && node.outputs[0] == model.head) return model.parameter(parameter->key);
+  }
+  throw GraphError("the head is no parameter");
+}
+
 Value add_target_input(Graph& graph, const std::string& name, DType dtype,
                        const std::string& prefix) {
   return graph.add(
       ops::Input(prefix + name, Type(dtype, {Dim::symbol(prefix + symbols::kTargets)})));
 }
 
-Value add_logprobs(Graph& graph, const ModelDefinition& model, Value hidden, double temperature,
-                   const std::string& prefix) {
-  ops::LogProbHead op(temperature);
+Value add_target_states(Graph& graph, const ModelDefinition& model, DType dtype) {
+  return graph.add(ops::Gather(dtype), {scored_rows(graph, model.hidden),
+                                        add_target_input(graph, inputs::kTargetRows, DType::i32)});
+}
+
+void fit_head(ops::HeadBase& op, const ModelDefinition& model) {
   op.soft_cap = model.logit_cap;
-  if (graph.type(hidden).dtype() == DType::bf16) {
+  if (model.graph.type(model.hidden).dtype() == DType::bf16) {
     // On a GPU, small chunks would spend their time reading the weight's gradient.
     op.chunk_rows = 1024;
     op.kept_elements = int64_t{1} << 29;
   }
+}
+
+Value add_logprobs(Graph& graph, const ModelDefinition& model, Value hidden, double temperature,
+                   const std::string& prefix) {
+  ops::LogProbHead op(temperature);
+  fit_head(op, model);
   return graph.add(op, {scored_rows(graph, hidden, prefix), model.head,
                         add_target_input(graph, inputs::kTargetRows, DType::i32, prefix),
                         add_target_input(graph, inputs::kTargetIds, DType::i32, prefix)});
@@ -40,6 +58,12 @@ Value add_logprobs(Graph& graph, const ModelDefinition& model, Value hidden, dou
 Graph scoring_graph(const ModelDefinition& model, double temperature, bool with_adapters) {
   Graph graph = with_adapters || !model.base_graph ? model.graph : *model.base_graph;
   graph.results()["logprobs"] = add_logprobs(graph, model, model.hidden, temperature);
+  return graph;
+}
+
+Graph teaching_graph(const ModelDefinition& model) {
+  Graph graph = model.graph;
+  graph.results()["states"] = add_target_states(graph, model, DType::f32);
   return graph;
 }
 

@@ -6,9 +6,18 @@
 
 namespace treadle {
 
+// The matrix that turns hidden states into logits.
+const ParameterSpec& head_parameter(const ModelDefinition& model);
+
 // An input with one element for each target.
 Value add_target_input(Graph& graph, const std::string& name, DType dtype = DType::f32,
                        const std::string& prefix = "");
+
+// For each target, the hidden state from which it is predicted.
+Value add_target_states(Graph& graph, const ModelDefinition& model, DType dtype);
+
+// Gives a head op the model's cap, and chunks that suit its activations.
+void fit_head(ops::HeadBase& op, const ModelDefinition& model);
 
 // The log-probabilities of the targets whose inputs and symbols begin with `prefix`.
 Value add_logprobs(Graph& graph, const ModelDefinition& model, Value hidden, double temperature,
@@ -16,6 +25,9 @@ Value add_logprobs(Graph& graph, const ModelDefinition& model, Value hidden, dou
 
 // Appends the log-prob head to a copy of the model's graph; its result is "logprobs".
 Graph scoring_graph(const ModelDefinition& model, double temperature, bool with_adapters = true);
+
+// Its result "states" has add_target_states in fp32: a teacher's side of distillation.
+Graph teaching_graph(const ModelDefinition& model);
 
 // Appends sampling, with the input "uniforms"; its results are "tokens", "logprobs" and "entropy".
 Graph sampling_graph(const ModelDefinition& model, const ops::Sample& sample);

@@ -1,18 +1,16 @@
-// The losses that a model adds to any objective.
+// The losses that a model adds to any objective: multi-token prediction, the indexer's loss and the
+// balance loss.
 #pragma once
 
-#include "compiler/compile.h"
+#include "objectives/loss_parts.h"
 
 namespace treadle {
 
-inline constexpr const char* kMtpLoss = "mtp_loss";
+// Adds those that have a weight as terms, and each router's counts as a result under the name of
+// its bias.
+void add_auxiliary_losses(LossGraph& loss, const ModelDefinition& model);
 
-// The weight of each auxiliary loss that has one, by its name. A training graph gives such a loss's
-// sum as the result of that name, and scales its gradient by the input "<name>.scale". It gives
-// each router's counts under the name of its bias.
-std::map<std::string, double> auxiliary_weights(const ModelDefinition& model);
-
-// Makes `loss` the result "loss", and adds the model's auxiliary losses beside it.
-Objective with_losses(Graph graph, const ModelDefinition& model, Value loss);
+// Each is divided by the targets; multi-token prediction by those with two tokens before them.
+void count_auxiliary_losses(LossInputs& inputs, const ModelDefinition& model);
 
 }  // namespace treadle

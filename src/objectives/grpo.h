@@ -1,7 +1,7 @@
-// GRPO's clipped policy loss, as a graph.
+// GRPO's clipped policy loss.
 #pragma once
 
-#include "compiler/compile.h"
+#include "objectives/loss_parts.h"
 
 namespace treadle {
 
@@ -10,10 +10,13 @@ enum class LossType {
   dapo,     // The step's completion tokens.
   grpo,     // Its sequences, after each has been divided by its own length.
   dr_grpo,  // Its sequences times max_completion_length.
+  cispo,    // As dapo. The ratio is capped at epsilon_high, and carries no gradient.
 };
 
-// Names and meanings are TRL's.
+// Names and meanings are TRL's. Its metrics are "entropy", "clip_ratio", and with beta "kl".
 struct GrpoLoss {
+  using Row = Group;
+
   LossType loss_type = LossType::dapo;
   double temperature = 1;
   double beta = 0;
@@ -22,6 +25,11 @@ struct GrpoLoss {
   bool sequence_ratios = false;
   int64_t max_completion_length = 256;
   bool mask_truncated_completions = false;
+  std::optional<double> off_policy_mask_threshold;
+
+  LossGraph graph(const ModelDefinition& model) const;
+  // With beta 0, a completion without advantage has no gradient.
+  LossInputs inputs(std::span<const Group> groups) const;
 
   static constexpr std::string_view kName = "GrpoLoss";
   static constexpr std::tuple kFields{&GrpoLoss::loss_type,
@@ -31,13 +39,10 @@ struct GrpoLoss {
                                       &GrpoLoss::epsilon_high,
                                       &GrpoLoss::sequence_ratios,
                                       &GrpoLoss::max_completion_length,
-                                      &GrpoLoss::mask_truncated_completions};
+                                      &GrpoLoss::mask_truncated_completions,
+                                      &GrpoLoss::off_policy_mask_threshold};
 
   bool operator==(const GrpoLoss&) const = default;
 };
-
-// Takes the per-target inputs "weights", "old", "ref", "advantages" and "sequences". Gives the
-// results "loss", a sum, "logprobs", "kl" and "clipped".
-Objective grpo_objective(const ModelDefinition& model, const GrpoLoss& loss);
 
 }  // namespace treadle

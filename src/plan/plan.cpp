@@ -37,29 +37,47 @@ double busy_seconds(const RolePlan& role) {
   return busy * role.mesh.size() / role.mesh.pp;
 }
 
+Parallel for_workload(Parallel parallel, const Workload& workload) {
+  const double sampled = 1.0 * workload.completions * workload.completion_length;
+  parallel.typical_length = std::llround(workload.weighted_length) + workload.completion_length;
+  parallel.target_share =
+      sampled > 0 ? sampled / (workload.weighted_length + sampled) : workload.target_share;
+  return parallel;
+}
+
+// The last stage holds it.
+void add_teacher_head(RolePlan& actor, const ModelDefinition& student, const DistillLoss& loss) {
+  const ParameterSpec head = teacher_head_spec(student, loss.teacher_width);
+  actor.ranks[actor.pipeline.rank_of(actor.pipeline.stages() - 1)].memory.weights +=
+      1.0 * element_count(head.shape) * dtype_bytes(head.dtype) / actor.mesh.tp;
+}
+
 }  // namespace
 
-Objective Job::objective() const {
-  return grpo ? grpo_objective(model, grpo->loss) : sft_objective(model);
-}
+Objective Job::objective() const { return objective_of(training_graph(model, loss)); }
 
 Workload Job::update_workload() const {
   Workload update = workload;
-  if (grpo) update.trees /= grpo->mini_batches;
+  if (sampling) update.trees /= sampling->mini_batches;
   return update;
 }
 
 Partition Job::partition(Parallel parallel) const {
-  const double sampled = 1.0 * workload.completions * workload.completion_length;
-  parallel.typical_length = std::llround(workload.weighted_length) + workload.completion_length;
-  parallel.target_share =
-      grpo ? sampled / (workload.weighted_length + sampled) : workload.target_share;
-  return Partition(model, parallel);
+  return Partition(model, for_workload(std::move(parallel), workload));
+}
+
+RolePlan Job::plan_reference(Parallel parallel) const {
+  const bool has_teacher = sampling && sampling->teacher;
+  if (has_teacher) parallel.layout.clear();  // That is of the student's layers.
+  const ModelDefinition& scorer = has_teacher ? *sampling->teacher : model;
+  return plan_scoring(scorer, Partition(scorer, for_workload(std::move(parallel), workload)),
+                      workload, hardware);
 }
 
 int Job::world_size() const {
   const auto size = [](const std::optional<Parallel>& own) { return own ? own->mesh.size() : 0; };
-  return parallel.mesh.size() + (grpo ? size(grpo->rollout) + size(grpo->reference) : 0);
+  return parallel.mesh.size() +
+         (sampling ? size(sampling->rollout) + size(sampling->reference) : 0);
 }
 
 Plan make_plan(const Job& job) {
@@ -68,23 +86,26 @@ Plan make_plan(const Job& job) {
                                   derive_training(job.objective(), partition, 0, job.recompute),
                                   job.update_workload(), job.hardware);
   std::optional<RolePlan> rollout, reference;
-  if (const std::optional<GrpoJob>& grpo = job.grpo) {
-    const auto of = [&](const auto& own) { return own ? job.partition(*own) : partition; };
-    rollout = plan_sampling(job.model, of(grpo->rollout), job.workload, grpo->waves, job.hardware);
-    if (grpo->loss.beta > 0) {
-      reference = plan_scoring(job.model, of(grpo->reference), job.workload, job.hardware);
-    }
+  if (const std::optional<SamplingJob>& sampling = job.sampling) {
+    rollout =
+        plan_sampling(job.model, sampling->rollout ? job.partition(*sampling->rollout) : partition,
+                      job.workload, sampling->waves, job.hardware);
+    if (sampling->has_reference)
+      reference = job.plan_reference(sampling->reference.value_or(job.parallel));
   }
   return join_roles(job, std::move(update), std::move(rollout), std::move(reference));
 }
 
 Plan join_roles(const Job& job, RolePlan update, std::optional<RolePlan> rollout,
                 std::optional<RolePlan> reference) {
-  const GrpoJob grpo = job.grpo.value_or(GrpoJob());
+  static const SamplingJob kNone;
+  const SamplingJob& sampling = job.sampling ? *job.sampling : kNone;
   Plan plan{std::move(update), std::move(rollout), std::move(reference)};
-  const double updates = 1.0 * grpo.mini_batches * grpo.iterations;
+  const double updates = 1.0 * sampling.mini_batches * sampling.iterations;
   plan.actor.seconds *= updates;
   for (RankPlan& rank : plan.actor.ranks) rank.cost.add(Cost(rank.cost), updates - 1);
+  if (const auto* loss = std::get_if<DistillLoss>(&job.loss))
+    add_teacher_head(plan.actor, job.model, *loss);
 
   std::vector<RolePlan*> teams = {&plan.actor};
   std::vector<double> seconds = {plan.actor.seconds};
@@ -97,8 +118,9 @@ Plan join_roles(const Job& job, RolePlan update, std::optional<RolePlan> rollout
       seconds[0] += role->seconds;
     }
   };
-  place(plan.rollout, grpo.rollout.has_value(), false);
-  place(plan.reference, grpo.reference.has_value(), job.model.adapters.empty());
+  place(plan.rollout, sampling.rollout.has_value(), false);
+  place(plan.reference, sampling.reference.has_value(),
+        sampling.teacher || job.model.adapters.empty());
 
   // The slowest team sets the pace, and the others add the time that they take over one part.
   const double slowest = std::ranges::max(seconds);
@@ -107,10 +129,11 @@ Plan join_roles(const Job& job, RolePlan update, std::optional<RolePlan> rollout
     others += seconds[i];
     busy += busy_seconds(*teams[i]);
   }
-  plan.sync_seconds = grpo.rollout ? sync_seconds(job) : 0;
-  plan.step_seconds = std::max(slowest + (grpo.samples_ahead ? 0 : others / grpo.streamed_parts),
-                               shared_seconds(busy, job.hardware)) +
-                      plan.sync_seconds;
+  plan.sync_seconds = sampling.rollout ? sync_seconds(job) : 0;
+  plan.step_seconds =
+      std::max(slowest + (sampling.samples_ahead ? 0 : others / sampling.streamed_parts),
+               shared_seconds(busy, job.hardware)) +
+      plan.sync_seconds;
   for (RolePlan* team : teams) {
     plan.peak_bytes = std::max(plan.peak_bytes, team->peak_bytes(job.hardware));
     for (RankPlan& rank : team->ranks) {
@@ -122,7 +145,7 @@ Plan join_roles(const Job& job, RolePlan update, std::optional<RolePlan> rollout
 }
 
 double model_flops(const ModelDefinition& model, const Workload& workload) {
-  Objective objective = sft_objective(model);
+  Objective objective = objective_of(training_graph(model, SftLoss()));
   remove_dead_nodes(objective.graph);
   Graph graph = shard(objective.graph, Mesh(), 0);
   objective.scaled_losses.emplace_back("loss");

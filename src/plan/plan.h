@@ -1,16 +1,16 @@
 // The price of a recipe's step, before any weight exists.
 #pragma once
 
-#include "objectives/auxiliary.h"
-#include "objectives/grpo.h"
-#include "objectives/sft.h"
+#include "objectives/loss.h"
 #include "plan/roles.h"
 
 namespace treadle {
 
-struct GrpoJob {
-  GrpoLoss loss;
-  int mini_batches = 1;  // Each is one update.
+// What a task that trains on its own samples adds to a job.
+struct SamplingJob {
+  bool has_reference = false;
+  std::optional<ModelDefinition> teacher;  // The reference, if it is another model.
+  int mini_batches = 1;                    // Each is one update.
   int iterations = 1;
   Waves waves;
   int64_t streamed_parts = 1;  // In which a step's groups pass from one set of ranks to the next.
@@ -25,13 +25,16 @@ struct Job {
   Workload workload;  // Of a whole step.
   Recompute recompute = Recompute::none;
   Parallel parallel;
-  std::optional<GrpoJob> grpo;
+  Loss loss;
+  std::optional<SamplingJob> sampling;
   Hardware hardware;
 
   Objective objective() const;
   Workload update_workload() const;
   // `parallel` with the job's data, as a run gives it.
   Partition partition(Parallel parallel) const;
+  // Throws InputError if a teacher does not fit the mesh.
+  RolePlan plan_reference(Parallel parallel) const;
   int world_size() const;
 };
 
@@ -47,7 +50,7 @@ struct Plan {
 };
 
 Plan make_plan(const Job& job);
-// The same from its parts: one update, and in GRPO a step's sampling and any reference.
+// The same from its parts: one update, and any sampling and reference of a step.
 Plan join_roles(const Job& job, RolePlan update, std::optional<RolePlan> rollout,
                 std::optional<RolePlan> reference);
 

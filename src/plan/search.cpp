@@ -54,9 +54,9 @@ class Searcher {
       if (best && mesh.pp > best->first.mesh.pp) break;
       if (mesh.cp > 1 || (mesh.ep > 1 && mesh.ep != std::gcd<int64_t>(experts_, mesh.dp))) continue;
       const Parallel parallel{mesh};
-      RolePlan plan = forward_plan(job_.partition(parallel), samples);
-      if (plan.peak_bytes(job_.hardware) > job_.hardware.memory_bytes) continue;
-      if (!best || plan.seconds < best->second.seconds) best = {parallel, std::move(plan)};
+      std::optional<RolePlan> plan = forward_plan(parallel, samples);
+      if (!plan || plan->peak_bytes(job_.hardware) > job_.hardware.memory_bytes) continue;
+      if (!best || plan->seconds < best->second.seconds) best = {parallel, std::move(*plan)};
     }
     return best;
   }
@@ -72,10 +72,17 @@ class Searcher {
     LayerPrices prices;
   };
 
-  RolePlan forward_plan(const Partition& partition, bool samples) const {
-    const Waves waves = job_.grpo ? job_.grpo->waves : Waves();
-    return samples ? plan_sampling(job_.model, partition, job_.workload, waves, job_.hardware)
-                   : plan_scoring(job_.model, partition, job_.workload, job_.hardware);
+  // Nothing if a teacher does not fit a mesh that the student does.
+  std::optional<RolePlan> forward_plan(const Parallel& parallel, bool samples) const {
+    if (samples) {
+      return plan_sampling(job_.model, job_.partition(parallel), job_.workload,
+                           job_.sampling ? job_.sampling->waves : Waves(), job_.hardware);
+    }
+    try {
+      return job_.plan_reference(parallel);
+    } catch (const InputError&) {
+      return std::nullopt;
+    }
   }
 
   // The mesh's partition with a single stage, if the model allows it.
@@ -103,7 +110,7 @@ class Searcher {
           if (tp > job_.hardware.domain || !could_fit(mesh, trains)) continue;
           for (int cp : divisors(replicas)) {
             if (cp > 1 && !divides_sequences) break;
-            if (replicas / cp <= work.sequences()) found.push_back({replicas / cp, tp, pp, cp, ep});
+            if (replicas / cp <= work.units()) found.push_back({replicas / cp, tp, pp, cp, ep});
           }
         }
       }
@@ -196,11 +203,14 @@ class Searcher {
     candidate.recompute = mode;
     const Partition partition = job_.partition(parallel);
     std::optional<RolePlan> rollout = candidate.plan.rollout, reference = candidate.plan.reference;
-    if (std::optional<GrpoJob>& grpo = trial_.grpo) {
-      grpo->rollout = candidate.rollout;
-      grpo->reference = candidate.reference;
-      if (!rollout) rollout = forward_plan(partition, true);
-      if (!reference && grpo->loss.beta > 0) reference = forward_plan(partition, false);
+    if (std::optional<SamplingJob>& sampling = trial_.sampling) {
+      sampling->rollout = candidate.rollout;
+      sampling->reference = candidate.reference;
+      if (!rollout) rollout = forward_plan(parallel, true);
+      if (!reference && sampling->has_reference) {
+        reference = forward_plan(parallel, false);
+        if (!reference) return {};  // Which does not fit.
+      }
     }
     RolePlan update =
         plan_training(job_.model, partition, derive_training(job_.objective(), partition, 0, mode),
@@ -263,8 +273,9 @@ std::vector<Candidate> search_layouts(const Job& job, int ranks, int count) {
                   fmt::format("from 1 to {}", Partition::kMaxRanks));
   Searcher searcher(job);
   std::vector<Candidate> found =
-      job.grpo && job.grpo->rollout ? divide_ranks(searcher, ranks, job.grpo->reference.has_value())
-                                    : searcher.actors(ranks, count, {});
+      job.sampling && job.sampling->rollout
+          ? divide_ranks(searcher, ranks, job.sampling->reference.has_value())
+          : searcher.actors(ranks, count, {});
   std::ranges::stable_sort(found, {}, [](const Candidate& c) { return c.plan.step_seconds; });
   if (std::ssize(found) > count) found.resize(count);
   return found;

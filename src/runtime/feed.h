@@ -36,14 +36,10 @@ class RankBatch {
   const std::vector<int32_t>& rows() const { return rows_; }
   const std::vector<int32_t>& targets() const { return targets_; }
 
-  // Each takes a value for every row or target of the whole, and feeds those of its own.
+  // Takes a value for every row of the whole, and feeds those of its own.
   template <typename T>
   void feed_by_row(const std::string& name, const std::vector<T>& values) {
     feed.inputs[name] = to_tensor(values).index_select(0, to_tensor(rows_));
-  }
-  template <typename T>
-  void feed_by_target(const std::string& name, const std::vector<T>& values) {
-    feed.inputs[name] = to_tensor(values).index_select(0, to_tensor(targets_));
   }
   // Returns the places of its own.
   std::vector<int32_t> feed_targets(const Targets& all, const std::string& prefix = "");

@@ -1,6 +1,5 @@
 #include "runtime/runner.h"
 
-#include "batch/bins.h"
 #include "passes/fuse_row_ops.h"
 #include "schedule/checker.h"
 
@@ -189,13 +188,14 @@ const Executor* Runner::lone_executor() const {
   return std::ranges::any_of(executor.graph().nodes(), communicates) ? nullptr : &executor;
 }
 
-std::vector<RankBatch> pack_batches(const RankPlacement& placement, std::span<const Tree> trees,
-                                    int64_t token_budget, Coverage coverage) {
+std::vector<RankBatch> pack_batches(const RankPlacement& placement,
+                                    std::span<const Sequence> sequences,
+                                    const PackOptions& options) {
   const Mesh& mesh = placement.mesh();
-  const PackOptions options{mesh.dp, placement.index(Axis::dp), least_micro_batches(mesh.pp),
-                            placement.partition.token_costs()};
+  const PackLayout layout{mesh.dp, placement.index(Axis::dp), mesh.pp,
+                          placement.partition.token_costs()};
   std::vector<RankBatch> batches;
-  for (MicroBatch& batch : pack(trees, token_budget, coverage, options)) {
+  for (MicroBatch& batch : pack(sequences, options, layout)) {
     batches.emplace_back(std::move(batch), mesh, placement.rank);
   }
   return batches;

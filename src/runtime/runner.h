@@ -68,7 +68,8 @@ class Runner {
 };
 
 // One replica's micro-batches, as far as they fall to this rank.
-std::vector<RankBatch> pack_batches(const RankPlacement& placement, std::span<const Tree> trees,
-                                    int64_t token_budget, Coverage coverage = Coverage::targets);
+std::vector<RankBatch> pack_batches(const RankPlacement& placement,
+                                    std::span<const Sequence> sequences,
+                                    const PackOptions& options);
 
 }  // namespace treadle

@@ -6,6 +6,7 @@
 
 #include "ops/attention.h"
 #include "ops/dispatch.h"
+#include "ops/divergence.h"
 #include "ops/experts.h"
 #include "ops/fused.h"
 #include "ops/head.h"
@@ -156,7 +157,9 @@ class SampleMaker {
           {normal({t_, heads * d}), normal({t_, kv_heads * d}), normal({t_, kv_heads * d})},
           {0, 1, 2});
       std::vector<Tensor> inputs = samples.back().inputs;
-      add(ops::Attention(d, 1 / std::sqrt(d), /*window=*/size(1, 30)), inputs, {0, 1, 2});
+      // Under a window of 1 two gradients are 0, and bf16's errors are taken relative to them.
+      const int64_t window = std::max<int64_t>(size(1, 30), dtype_ == DType::bf16 ? 2 : 1);
+      add(ops::Attention(d, 1 / std::sqrt(d), window), inputs, {0, 1, 2});
       inputs.push_back(wide_normal({heads}, 2));
       add(ops::Attention(d, 1 / std::sqrt(d), heads == kv_heads ? 0 : 9), inputs, {0, 1, 2, 3});
     }
@@ -233,6 +236,16 @@ class SampleMaker {
         {0, 1});
     head.soft_cap = 1.5;
     add(head, samples.back().inputs, {0, 1});
+    for (double beta : {0.0, 0.3, 1.0}) {
+      ops::Divergence divergence(0.7, beta);
+      divergence.chunk_rows = 8;
+      divergence.soft_cap = beta == 0 ? 0 : 1.5;
+      divergence.teacher_soft_cap = beta == 1 ? 0 : 2;
+      add(divergence,
+          {normal({rows, d}), normal({vocab, d}, 0.3), wide_normal({rows, d + 3}),
+           normal({vocab, d + 3}, 0.3)},
+          {0, 1});
+    }
 
     const Tensor logits = wide_normal({rows, vocab}, 2);
     const Tensor uniforms = at::empty({targets}, at::kDouble).uniform_(0, 1, generator_);
@@ -256,7 +269,18 @@ class SampleMaker {
           {logprobs, weights, logprobs + wide_normal({t_}, 0.4), logprobs + wide_normal({t_}, 0.4),
            advantages, sequences},
           {0});
+      loss.off_policy_threshold = 0.01;
+      add(loss, samples.back().inputs, {0});
+      loss.cispo_cap = 1.1;
+      add(loss, samples.back().inputs, {0});
     }
+    ops::PreferenceLoss preference;
+    preference.beta = 0.6;
+    preference.smoothing = 0.1;
+    preference.sigmoid = preference.hinge = preference.robust = 0.5;
+    preference.sigmoid_norm = preference.ipo = preference.apo_zero = 0.8;
+    const Tensor answers = at::arange(t_, at::kInt) % 6;
+    add(preference, {logprobs, wide_normal({6}).index_select(0, answers) - t_ / 8.0, answers}, {0});
   }
 
   void add_fused(int64_t head_dim) {

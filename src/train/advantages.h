@@ -9,7 +9,9 @@ namespace treadle {
 
 // What divides a reward's distance from its group's mean: the deviation in the group, the one in
 // the whole batch, or nothing.
-enum class RewardScale { group, batch, none };
+// `by_function` is TRL's normalize_then_sum: each function's values are standardised in their group
+// before they are added, and the sums then in the batch.
+enum class RewardScale { group, batch, none, by_function };
 
 // One function's value for each completion, group after group; none where it skipped one.
 using Scores = std::vector<std::optional<double>>;
@@ -28,5 +30,10 @@ struct RewardStats {
 RewardStats assign_advantages(std::span<Group> groups, std::span<const Scores> scores,
                               std::span<const double> weights = {},
                               RewardScale scale = RewardScale::group);
+
+// Gives each completion its advantage by token: 0 where the sampler's entropy is not among the top
+// `share` of all the sampled tokens'. With `skips_truncated`, completions that were cut off do not
+// count among those.
+void keep_top_entropy(std::span<Group> groups, double share, bool skips_truncated);
 
 }  // namespace treadle

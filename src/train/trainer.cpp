@@ -1,9 +1,10 @@
 #include "train/trainer.h"
 
 #include "base/settings.h"
+#include "engine/score.h"
 #include "models/heads.h"
+#include "objectives/auxiliary.h"
 #include "passes/remove_dead_nodes.h"
-#include "train/grpo_inputs.h"
 
 namespace treadle {
 namespace {
@@ -19,30 +20,12 @@ bool computes_rows_alike(const Model& model) {
 
 }  // namespace
 
-void Trainer::Mean::add(std::span<const float> values) {
-  for (float value : values) sum += value;
-  count += std::ssize(values);
-}
-
-std::optional<double> Trainer::Mean::value() const {
-  return count == 0 ? std::nullopt : std::optional(sum / count);
-}
-
-void Trainer::Tally::sum_over_ranks(const RankPlacement& placement) {
-  const std::array terms = {&loss,        &computed_tokens, &kl.sum,   &kl.count,
-                            &clipped.sum, &gap.sum,         &gap.count};
-  const Tensor list = at::empty({std::ssize(terms)}, at::kDouble);
-  std::ranges::transform(terms, list.data_ptr<double>(), [](const double* term) { return *term; });
-  placement.reduce(list, "summing the step's metrics");
-  for (size_t i = 0; i < terms.size(); ++i) *terms[i] = list.data_ptr<double>()[i];
-  if (gap.count == 0) return;
-  const Tensor largest = at::full({1}, largest_gap, at::kDouble);
-  placement.reduce(largest, "finding the largest log-prob gap", Reducer::max);
-  largest_gap = std::isnan(gap.sum) ? NAN : largest.item<double>();
-}
-
-Trainer::Compiled::Compiled(Program program, const Model& model, const Optimizer& optimizer)
-    : updater(program, model, optimizer),
+Trainer::Compiled::Compiled(Loss loss, LossGraph graph, Program program, const Model& model,
+                            const Optimizer& optimizer)
+    : loss(std::move(loss)),
+      graph(std::move(graph)),
+      inputs(this->graph.graph),
+      updater(program, model, optimizer),
       runner(std::move(program.stages), model.run_context(), &optimizer.gradients()) {}
 
 Trainer::Trainer(std::shared_ptr<Model> model, const TrainerOptions& options)
@@ -55,42 +38,87 @@ Trainer::Trainer(std::shared_ptr<Model> model, const TrainerOptions& options)
   require_not_negative("keep_bytes", options.keep_bytes);
 }
 
-void Trainer::begin(const std::optional<GrpoLoss>& loss, bool replays) {
+Program Trainer::compile(const LossGraph& graph, const KeptNodes* kept) const {
+  const RankPlacement& placement = model_->placement();
+  return compile_training(objective_of(graph), model_->definition(), placement.partition,
+                          placement.rank, options_.recompute, kept);
+}
+
+void Trainer::begin(const Loss& loss, bool replays) {
   model_->require_whole();
   if (pending_.closed)
     throw InputError("optim_step must follow the forward_backward that was marked as last");
-  if (pending_.started && pending_.grpo != loss) {
+  if (pending_.started && compiled_->loss != loss)
     throw InputError("the calls before one optim_step must all use the same loss");
-  }
-  // A graph that replays serves for groups without routing too.
+  // A graph that replays serves for sequences without routing too.
   if (!compiled_ || compiled_->loss != loss || (replays && !compiled_->replays)) {
-    const ModelDefinition& definition = model_->definition();
-    const RankPlacement& placement = model_->placement();
-    Objective objective = loss ? grpo_objective(definition, *loss) : sft_objective(definition);
-    if (replays) replay_routing(objective.graph, routers_);
-    compiled_ = std::make_unique<Compiled>(
-        compile_training(std::move(objective), definition, placement.partition, placement.rank,
-                         options_.recompute),
-        *model_, optimizer_);
-    compiled_->loss = loss;
+    LossGraph graph = training_graph(model_->definition(), loss);
+    if (replays) replay_routing(graph.graph, routers_);
+    Program program = compile(graph);
+    compiled_ =
+        std::make_unique<Compiled>(loss, std::move(graph), std::move(program), *model_, optimizer_);
     compiled_->replays = replays;
   }
   pending_.started = true;
-  pending_.grpo = loss;
 }
 
 Coverage Trainer::coverage() const {
   return model_->definition().has_auxiliary_parts() ? Coverage::whole : Coverage::targets;
 }
 
-bool Trainer::can_keep_activations() const {
-  return options_.keep_bytes > 0 && options_.recompute == Recompute::none &&
-         model_->placement().everyone.size() == 1 && is_invariant_ &&
-         coverage() == Coverage::targets && !compiled_->replays;
+void Trainer::forward_backward(LossInputs inputs, const Loss& loss, const CallOptions& call) {
+  model_->check(inputs.sequences);
+  check_routing(inputs.sequences, routers_);
+  begin(loss, std::ranges::any_of(inputs.sequences, [](const Sequence& sequence) {
+          return sequence.routing.choices != nullptr;
+        }));
+  pending_.closed = call.last;
+  pending_.measure_gap |= call.measure_gap;
+  count_auxiliary_losses(inputs, model_->definition());
+  pending_.tally.count(inputs);
+  if (compiled_->graph.terms.empty() && coverage() == Coverage::targets)
+    return compute(std::move(inputs.sequences), call.last);
+  std::ranges::move(inputs.sequences, std::back_inserter(pending_.waiting));
 }
 
-bool Trainer::feed_kept(std::span<RankBatch> batches, const GrpoLoss& loss) {
-  if (!can_keep_activations()) return false;
+void Trainer::compute(Sequences sequences, bool last) {
+  Sequences needed, skipped;
+  for (Sequence& sequence : sequences) {
+    const bool is_needed = sequence.has_gradient || coverage() == Coverage::whole;
+    pending_.has_gap |= is_needed && shows_gap(sequence) && sequence.targets() > 0;
+    (is_needed ? needed : skipped).push_back(std::move(sequence));
+  }
+  std::vector<RankBatch> batches = batches_of(needed);
+  // Their memory goes to the forward pass.
+  if (kept_ && pending_.measure_gap) kept_->clear();
+  if (feed_kept(batches)) return run(*compiled_->from_kept, batches, last);
+  run(compiled_->runner, batches, last, needed);
+  if (pending_.measure_gap && !pending_.has_gap)
+    score_for_gap(std::move(skipped), compiled_->graph.sampled_at.value_or(1));
+}
+
+std::vector<RankBatch> Trainer::batches_of(std::span<const Sequence> sequences) const {
+  const LossGraph& graph = compiled_->graph;
+  std::vector<RankBatch> batches = pack_batches(
+      model_->placement(), sequences, {options_.micro_batch_tokens, coverage(), graph.together});
+  for (RankBatch& batch : batches) {
+    compiled_->inputs.feed(batch, sequences);
+    if (compiled_->replays) feed_routing(batch, sequences, routers_);
+    if (coverage() == Coverage::whole) feed_auxiliary(batch);
+    for (const auto& [name, weight] : graph.terms) {
+      const double scale = weight * pending_.tally.divisor() / pending_.tally.divisor(name);
+      batch.feed.inputs[name + ".scale"] = at::full({}, scale, at::kFloat);
+    }
+  }
+  return batches;
+}
+
+bool Trainer::feed_kept(std::span<RankBatch> batches) {
+  const bool can_keep = compiled_->graph.sampled_at && options_.keep_bytes > 0 &&
+                        options_.recompute == Recompute::none &&
+                        model_->placement().everyone.size() == 1 && is_invariant_ &&
+                        coverage() == Coverage::targets && !compiled_->replays;
+  if (!can_keep) return false;
   const ModelDefinition& definition = model_->definition();
   if (!kept_) {
     kept_ = std::make_shared<KeptActivations>(
@@ -99,26 +127,18 @@ bool Trainer::feed_kept(std::span<RankBatch> batches, const GrpoLoss& loss) {
   model_->kept = kept_;
   if (pending_.measure_gap || !kept_->feed_trainer(model_->revision, batches)) return false;
   if (!compiled_->from_kept) {
-    const RankPlacement& placement = model_->placement();
-    Program program =
-        compile_training(grpo_objective(definition, loss), definition, placement.partition,
-                         placement.rank, options_.recompute, &kept_->nodes());
-    compiled_->from_kept.emplace(std::move(program.stages), model_->run_context(),
-                                 &optimizer_.gradients());
+    compiled_->from_kept.emplace(compile(compiled_->graph, &kept_->nodes()).stages,
+                                 model_->run_context(), &optimizer_.gradients());
   }
   return true;
 }
 
-void Trainer::run(Runner& runner, std::vector<RankBatch>& batches, bool last,
-                  std::span<const Group> groups) {
-  if (coverage() == Coverage::whole) {
-    for (RankBatch& batch : batches)
-      pending_.auxiliary.feed(model_->definition(), batch, pending_.divisor);
-  }
+void Trainer::run(Runner& runner, std::span<const RankBatch> batches, bool last,
+                  std::span<const Sequence> sequences) {
   std::vector<PassSpan> spans;
   RunHooks hooks{
       .on_results = [&](size_t index,
-                        const TensorMap& results) { record(batches[index], results, groups); },
+                        const TensorMap& results) { record(batches[index], results, sequences); },
       .spans = &spans};
   if (last) {
     hooks.on_last_gradient = [&](const std::string& name) {
@@ -138,134 +158,38 @@ void Trainer::run(Runner& runner, std::vector<RankBatch>& batches, bool last,
 }
 
 void Trainer::record(const RankBatch& batch, const TensorMap& results,
-                     std::span<const Group> groups) {
+                     std::span<const Sequence> sequences) {
   if (!model_->placement().counts_results()) return;
-  pending_.auxiliary.record(model_->definition(), results);
-  if (!results.contains("loss")) return;
-  Tally& tally = pending_.tally;
-  tally.loss += results.at("loss").item<double>();
-  tally.computed_tokens += static_cast<double>(batch.rows().size());
-  if (!pending_.grpo) return;
-  if (pending_.grpo->beta != 0) tally.kl.add(elements<float>(results.at("kl")));
-  tally.clipped.add(elements<float>(results.at("clipped")));
-  if (groups.empty()) return;
-  const float* logprob = results.at("logprobs").data_ptr<float>();
-  for (int32_t target : batch.targets()) {
-    const auto [tree, branch, offset] = batch.whole.origins[target];
-    record_gap(groups[tree], branch, offset, *logprob++);
+  pending_.tally.record(batch, results);
+  pending_.biases.record(model_->definition(), results);
+  if (sequences.empty() || !results.contains("logprobs")) return;
+  const float* logprobs = results.at("logprobs").data_ptr<float>();
+  for (size_t own = 0; own < batch.targets().size(); ++own) {
+    const auto [sequence, index] = batch.whole.origins[batch.targets()[own]];
+    if (shows_gap(sequences[sequence]))
+      pending_.gap.record(sequences[sequence], index, logprobs[own]);
   }
 }
 
-void Trainer::forward_backward(std::span<const Example> examples, bool last) {
-  const std::vector<Tree> trees = as_trees(*model_, examples);
-  begin(std::nullopt, /*replays=*/false);
-  pending_.closed = last;
-  const int64_t targets = count_targets(trees);
-  pending_.stats.target_tokens += targets;
-  pending_.divisor += targets;
-  for (const Example& example : examples) pending_.stats.tokens += std::ssize(example.ids);
-  if (coverage() == Coverage::targets) return compute(examples, last);
-  pending_.auxiliary.count(trees);
-  pending_.examples.insert(pending_.examples.end(), examples.begin(), examples.end());
+bool Trainer::shows_gap(const Sequence& sequence) const {
+  return sequence.weight_version == model_->version;
 }
 
-void Trainer::compute(std::span<const Example> examples, bool last) {
-  std::vector<RankBatch> batches = pack_batches(model_->placement(), as_trees(*model_, examples),
-                                                options_.micro_batch_tokens, coverage());
-  for (RankBatch& batch : batches) {
-    batch.feed_by_target("weights", std::vector<float>(batch.whole.targets.size(), 1));
-  }
-  run(compiled_->runner, batches, last);
-}
-
-bool Trainer::shows_gap(const Group& group, int64_t member) const {
-  return group.weight_version == model_->version && !group.completions[member].logprobs.empty();
-}
-
-void Trainer::record_gap(const Group& group, int64_t member, int64_t offset, float logprob) {
-  if (!shows_gap(group, member)) return;
-  const float gap = std::abs(logprob - group.completions[member].logprobs[offset]);
-  pending_.tally.gap.add({&gap, 1});
-  pending_.tally.largest_gap = std::max<double>(pending_.tally.largest_gap, gap);
-}
-
-std::vector<Tree> Trainer::masked_trees(std::span<const Group> groups, const GrpoLoss& loss) const {
-  std::vector<Tree> trees = as_trees(*model_, groups);
-  for (size_t g = 0; g < groups.size(); ++g) {
-    for (size_t c = 0; c < groups[g].completions.size(); ++c) {
-      const bool cut = groups[g].completions[c].finish_reason == FinishReason::length;
-      if (cut && loss.mask_truncated_completions) trees[g].branches[c].labels = {};
-    }
-  }
-  return trees;
-}
-
-void Trainer::forward_backward(std::span<const Group> groups, const GrpoLoss& loss,
-                               bool measure_gap, bool last) {
-  const std::vector<Tree> trees = masked_trees(groups, loss);
-  check_groups(groups, loss, routers_);
-  begin(loss, std::ranges::any_of(groups, [](const Group& g) { return !g.routing.empty(); }));
-  pending_.closed = last;
-  pending_.measure_gap |= measure_gap;
-  for (size_t g = 0; g < groups.size(); ++g) {
-    for (size_t c = 0; c < groups[g].completions.size(); ++c) {
-      const Completion& completion = groups[g].completions[c];
-      const int64_t targets = std::ssize(trees[g].branches[c].labels);
-      pending_.stats.tokens += std::ssize(groups[g].prompt) + std::ssize(completion.ids);
-      pending_.stats.target_tokens += targets;
-      switch (loss.loss_type) {
-        case LossType::dapo: pending_.divisor += targets; break;
-        case LossType::grpo: pending_.divisor += 1; break;
-        case LossType::dr_grpo: pending_.divisor += loss.max_completion_length; break;
-      }
-      if (targets > 0) pending_.entropy.add(completion.entropy);
-    }
-  }
-  if (coverage() == Coverage::targets) return compute(groups, loss, last);
-  pending_.auxiliary.count(trees);
-  pending_.groups.insert(pending_.groups.end(), groups.begin(), groups.end());
-}
-
-void Trainer::compute(std::span<const Group> groups, const GrpoLoss& loss, bool last) {
-  std::vector<Tree> trees = masked_trees(groups, loss);
-  const bool skips = loss.beta == 0 && coverage() == Coverage::targets;
-  for (size_t g = 0; g < groups.size(); ++g) {
-    for (size_t c = 0; c < groups[g].completions.size(); ++c) {
-      Branch& branch = trees[g].branches[c];
-      if (skips && groups[g].completions[c].advantage == 0) branch.labels = {};
-      pending_.has_gap |= !branch.labels.empty() && shows_gap(groups[g], c);
-    }
-  }
-  std::vector<RankBatch> batches =
-      pack_batches(model_->placement(), trees, options_.micro_batch_tokens, coverage());
-  for (RankBatch& batch : batches) {
-    feed_policy_loss(batch, groups, loss);
-    if (compiled_->replays) feed_routing(batch, groups, routers_);
-  }
-  // Their memory goes to the forward pass.
-  if (kept_ && pending_.measure_gap) kept_->clear();
-  if (feed_kept(batches, loss)) return run(*compiled_->from_kept, batches, last);
-  run(compiled_->runner, batches, last, groups);
-
-  if (!pending_.measure_gap || pending_.has_gap || groups.empty()) return;
-  const TreeLogProbs scored =
-      score(*model_, as_trees(*model_, groups), {loss.temperature, options_.micro_batch_tokens});
-  for (size_t g = 0; g < groups.size(); ++g) {
-    for (size_t c = 0; c < scored[g].size(); ++c) {
-      pending_.has_gap |= shows_gap(groups[g], c);
-      if (model_->placement().rank != 0) continue;
-      for (size_t i = 0; i < scored[g][c].size(); ++i) record_gap(groups[g], c, i, scored[g][c][i]);
-    }
+void Trainer::score_for_gap(Sequences sequences, double temperature) {
+  std::erase_if(sequences, [&](const Sequence& s) { return !shows_gap(s) || s.targets() == 0; });
+  if (sequences.empty()) return;
+  pending_.has_gap = true;
+  const TargetValues scored = score(*model_, sequences, {temperature, options_.micro_batch_tokens});
+  if (model_->placement().rank != 0) return;
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    for (int64_t target = 0; target < std::ssize(scored[i]); ++target)
+      pending_.gap.record(sequences[i], target, scored[i][target]);
   }
 }
 
 void Trainer::finish_gradients() {
-  if (pending_.stats.target_tokens == 0 || pending_.summed) return;
-  if (const std::optional<GrpoLoss> loss = pending_.grpo) {
-    compute(std::exchange(pending_.groups, {}), *loss, /*last=*/true);
-  } else {
-    compute(std::exchange(pending_.examples, {}), /*last=*/true);
-  }
+  if (pending_.tally.targets() == 0 || pending_.summed) return;
+  compute(std::exchange(pending_.waiting, {}), /*last=*/true);
   compiled_->updater.finish_gradients();
   // One process has nothing to sum, and so can go on.
   if (model_->placement().everyone.size() > 1) pending_.closed = pending_.summed = true;
@@ -277,29 +201,21 @@ StepStats Trainer::optim_step(double lr) {
   finish_gradients();
   if (kept_) kept_->clear();
   Pending step = std::exchange(pending_, {});
-  Tally& tally = step.tally;
-  tally.sum_over_ranks(model_->placement());
-  StepStats stats = step.stats;
-  stats.pipeline = step.times.gather(model_->placement());
-  stats.computed_tokens = static_cast<int64_t>(tally.computed_tokens);
-  stats.entropy = step.entropy.value();
-  stats.kl = tally.kl.value();
-  stats.logprob_gap_mean = tally.gap.value();
-  if (stats.logprob_gap_mean) stats.logprob_gap_max = tally.largest_gap;
+  const RankPlacement& placement = model_->placement();
+  StepStats stats;
+  if (step.started) stats = {step.tally.finish(placement, compiled_->graph.terms)};
+  if (step.has_gap) stats.logprob_gap = step.gap.finish(placement);
+  stats.pipeline = step.times.gather(placement);
   if (stats.target_tokens == 0) {
     stats.skipped = Skipped::no_targets;
     return stats;
   }
 
-  step.auxiliary.sum_over_ranks(*model_);
-  if (step.grpo) stats.clip_ratio = tally.clipped.sum / stats.target_tokens;
-  stats.loss = tally.loss / step.divisor + step.auxiliary.weighted_loss(model_->definition());
-  stats.auxiliary_losses = step.auxiliary.losses();
-  stats.grad_norm = optimizer_.gradient_norm() / step.divisor;
+  stats.grad_norm = optimizer_.gradient_norm() / step.tally.divisor();
   if (std::isfinite(stats.loss) && std::isfinite(stats.grad_norm)) {
-    optimizer_.step(lr, 1 / step.divisor, stats.grad_norm);
+    optimizer_.step(lr, 1 / step.tally.divisor(), stats.grad_norm);
     compiled_->updater.gather_weights();
-    step.auxiliary.update_router_biases(*model_);
+    step.biases.update(*model_);
     wait_for_device(model_->device());  // So that the update counts in its own step's time.
   } else {
     stats.skipped = Skipped::non_finite;
@@ -324,8 +240,7 @@ TensorMap Trainer::gradients() {
   collect(model_->definition(), model_->placement(), {&optimizer_.gradient_shares()},
           [&](const auto& readers) {
             for (const StoredTensor* stored : optimizer_.trained_tensors()) {
-              result[stored->name] =
-                  assemble(*stored, readers[0]) / std::max(pending_.divisor, 1.0);
+              result[stored->name] = assemble(*stored, readers[0]) / pending_.tally.divisor();
             }
           });
   return result;

@@ -71,6 +71,23 @@ def test_the_example_of_an_own_loop_learns(finished, monkeypatch, capsys):
     assert (finished[0] / "runs/own-loop/model.safetensors").is_file()
 
 
+def test_the_example_of_an_own_loss_learns(finished, monkeypatch, capsys):
+    monkeypatch.chdir(finished[0])
+    runpy.run_path(str(ROOT / "examples/own_loss.py"), run_name="__main__")
+    losses = [float(found) for found in re.findall(r"loss ([\d.]+)", capsys.readouterr().out)]
+    assert fmean(losses[-5:]) < losses[0] / 2
+
+
+def test_the_examples_of_dpo_and_distillation_learn(finished, cli):
+    model, folder = f"{finished[0]}/runs/quickstart-sft", ROOT / "examples/opposites"
+    cli.ok("train", folder / "dpo.yaml", f"model.path={model}", "output=dpo")
+    assert read_jsonl("dpo/metrics.jsonl")[-1]["eval_rewards/accuracies"] > 0.5
+    student = (f"model.path={model}", "model.init=random", "optimizer.lr=1e-3")
+    cli.ok("train", folder / "distill.yaml", *student, f"distill.teacher={model}", "output=run")
+    metrics = read_jsonl("run/metrics.jsonl")
+    assert metrics[-1]["eval_loss"] < metrics[0]["initial_eval_loss"]
+
+
 def test_the_example_recipe_runs_on_its_own_data_and_reward(finished, cli):
     model = f"model.path={finished[0]}/runs/quickstart-sft"
     cli.ok("train", ROOT / "examples/capitals/recipe.yaml", model, "output=run", "train.steps=1")
@@ -85,8 +102,16 @@ def test_the_sft_example_learns_from_its_spreadsheet(finished, cli):
     assert metrics[-1]["eval_loss"] < metrics[0]["initial_eval_loss"]
 
 
-@pytest.mark.parametrize(("page", "example"), [("sft", "opposites"), ("grpo", "capitals")])
+@pytest.mark.parametrize(
+    ("page", "example"),
+    [
+        ("sft", "opposites/recipe"),
+        ("grpo", "capitals/recipe"),
+        ("dpo", "opposites/dpo"),
+        ("distill", "opposites/distill"),
+    ],
+)
 def test_a_tutorial_shows_its_examples_recipe(page, example):
     shown = (ROOT / f"docs/{page}.md").read_text().split("```yaml")[1].split("```")[0]
-    kept = (ROOT / f"examples/{example}/recipe.yaml").read_text()
+    kept = (ROOT / f"examples/{example}.yaml").read_text()
     assert yaml.safe_load(shown) == yaml.safe_load(kept)

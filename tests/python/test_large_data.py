@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 from samples import GPT2, LLAMA, chat, grpo_recipe, outcome, read_jsonl, sft_recipe, write_jsonl
 from treadle import Examples, InputError, Source
-from treadle.data import probes, sets
+from treadle.data import dataset, probes, sets
 from treadle.data.rows import Rows
 
 # Every fifth prompt is too long for a limit of 8.
@@ -24,7 +24,7 @@ ROWS = [
 def as_large(monkeypatch, cli):
     def lower():
         for name, value in [("SMALL_ROWS", 4), ("_SAMPLE_ROWS", 4), ("_LEAST_SAMPLE", 4)]:
-            monkeypatch.setattr(sets, name, value)
+            monkeypatch.setattr(dataset, name, value)
         monkeypatch.setattr(probes, "_LARGEST", 1)
 
     return lower

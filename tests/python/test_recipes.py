@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("cli")]
 
 def test_the_reference_lists_exactly_the_keys_that_exist():
     text = (ROOT / "docs/recipes.md").read_text()
-    listed = re.findall(r"^\| `([a-z_.]+)` \|", text.split("## Keys")[1].split("\n## ")[0], re.M)
+    cells = re.findall(r"^\| (`.*?`) \|", text.split("## Keys")[1].split("\n## ")[0], re.M)
+    listed = [key.strip("`") for cell in cells for key in cell.split(", ")]
     assert sorted(listed) == sorted(KEYS)
 
 
@@ -112,7 +113,7 @@ def test_the_resolved_recipe_has_every_key_and_means_the_same_anywhere(write):
         ("optimizer.lr=.nan", "optimizer.lr=nan"),
         ("optimizer.betas=[0.9]", "optimizer.betas"),
         ("optimizer.min_lr=1e-6", "optimizer.min_lr needs optimizer.schedule"),
-        ("grpo.loss_type=bnpo", "'dapo', 'grpo' or 'dr_grpo'"),
+        ("grpo.loss_type=bnpo", "'dapo', 'grpo', 'dr_grpo' or 'cispo'"),
         ("grpo.num_generations=1", "grpo.num_generations=1"),
         ("grpo.temperature=0", "grpo.temperature=0"),
         ("grpo.mini_batch_size=3", "does not divide train.batch_size=4"),
@@ -121,7 +122,7 @@ def test_the_resolved_recipe_has_every_key_and_means_the_same_anywhere(write):
         ("model.init=pretrained", "needs model.path"),
         ("model.config={}", "set model.path"),
         ("data.pack_length=64", "data.pack_length does not apply to task grpo"),
-        ("task=sft", "grpo.reward does not apply to task sft"),
+        ("task=sft", "grpo.num_generations does not apply to task sft"),
     ],
 )
 def test_a_bad_setting_is_named(cli, override, message):

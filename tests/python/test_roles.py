@@ -166,7 +166,7 @@ def test_rewards_reference_and_actor_begin_while_sampling_goes_on(cli, monkeypat
             waits.append(trained.wait(PATIENCE))
 
     spy(monkeypatch, WorkerConnection, "post", hold_back_the_last)
-    spy(monkeypatch, Actor, "forward_backward_grpo", lambda *_: trained.set())
+    spy(monkeypatch, Actor, "forward_backward", lambda *_: trained.set())
     recipe({"config": DENSE, "lora": {"rank": 2}}, beta=0.1, rollout_micro_batch=None)
     sizes = []
     spy(
@@ -186,7 +186,7 @@ def test_rewards_reference_and_actor_begin_while_sampling_goes_on(cli, monkeypat
 def test_a_sampler_with_another_tp_has_its_expert_choices_replayed(cli, monkeypatch):
     recipe("glm")
     replayed = []
-    spy(monkeypatch, Actor, "forward_backward_grpo", lambda _, g, loss: replayed.extend(g))
+    spy(monkeypatch, Actor, "forward_backward", lambda _, g, loss: replayed.extend(g))
     train(cli, "output=alone")
     assert {bool(group.routing) for group in replayed} == {False}
     replayed.clear()

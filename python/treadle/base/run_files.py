@@ -16,7 +16,8 @@ CHECKSUMS = "checksums.json"
 RECIPE, HISTORY = "recipe.yaml", "history.jsonl"
 EXPORTED, EXPORTED_FILES = "exported.json", "exported_files.json"
 EXPORTS = ("model", "adapter")
-RECORDS = (EXPORTED, EXPORTED_FILES, RECIPE, HISTORY, "trace.json", *LOGS)
+REFERENCE_SCORES = "reference.jsonl"
+RECORDS = (EXPORTED, EXPORTED_FILES, RECIPE, HISTORY, REFERENCE_SCORES, "trace.json", *LOGS)
 
 
 def is_run(folder: Path) -> bool:

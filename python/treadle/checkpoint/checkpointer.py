@@ -10,7 +10,7 @@ from treadle.checkpoint import storage
 from treadle.checkpoint.history import History
 from treadle.checkpoint.identity import identify
 from treadle.checkpoint.retention import CheckpointRetention
-from treadle.data.sets import Dataset
+from treadle.data.dataset import Dataset
 from treadle.model.distributed import Trainer
 from treadle.model.folders import CONFIG
 from treadle.model.source import Source
@@ -25,6 +25,7 @@ class Checkpointer:
         history: History,
         source: Source,
         data: Dataset[Any],
+        teacher: Source | None,
         reward_code: str | None,
     ) -> None:
         """Refuses a run that cannot be resumed with these inputs. `reward_code` is a digest."""
@@ -36,7 +37,7 @@ class Checkpointer:
                 f"{self._run} holds a trained model but no checkpoint to resume; "
                 "choose another output, or add --overwrite to start afresh"
             )
-        identity = identify(recipe, source, data, stored.identity if stored else None)
+        identity = identify(recipe, source, data, teacher, stored.identity if stored else None)
         self.changes = history.changes(recipe, reward_code)
         """From the settings that the run last trained with."""
         if stored and source.stands_in:

@@ -24,14 +24,19 @@ Change = tuple[Any, Any]
 REWARD_CODE = "the code of grpo.reward"
 
 _LENGTH = ("train.steps", "train.epochs")
-_LAYOUT = ("parallel.", "rollout.", "reference.", "grpo.placement", "grpo.max_staleness")
+_SAMPLERS = ("grpo", "distill")
+_LAYOUT = (
+    "parallel.", "rollout.", "reference.",
+    *(f"{name}.{key}" for name in _SAMPLERS for key in ("placement", "max_staleness")),
+)  # fmt: skip
+_OF_SAMPLERS = ("cache_gib", "keep_gib", "rollout_micro_batch", "num_generations_eval")
 # Those that change no weight, or whose meaning the run's identity holds fixed.
 _HARMLESS = (
     *_LENGTH, *_LAYOUT, "cluster.", "model.path", "model.init", "model.config", "model.adapter",
     "model.lora", "model.export_dtype", "data.path", "data.eval_path", "data.skip_bad_rows",
     "train.save_", "train.eval_", "train.micro_batch_tokens", "train.recompute", "train.device",
-    "grpo.reward_timeout", "grpo.cache_gib", "grpo.keep_gib", "grpo.logprob_gap_every",
-    "grpo.rollout_micro_batch", "grpo.num_generations_eval",
+    "grpo.reward_timeout", "grpo.logprob_gap_every", "distill.teacher",
+    *(f"{name}.{key}" for name in _SAMPLERS for key in _OF_SAMPLERS),
 )  # fmt: skip
 _ABSENT = object()
 

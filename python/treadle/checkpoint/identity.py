@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from treadle.base.errors import InputError
 from treadle.base.progress import note
 from treadle.base.run_files import kept_checkpoints
-from treadle.data.sets import Dataset
+from treadle.data.dataset import Dataset
 from treadle.model import format2
 from treadle.model.digest import digest_of
 from treadle.model.source import Source
@@ -30,12 +30,17 @@ class Identity(BaseModel):
     trains_prediction_layer: bool = Field(title="model.mtp_loss_weight (0 or above 0)")
     trains_indexer: bool = Field(title="model.indexer_loss_weight (0 or above 0)")
     trains_per_layer_embeddings: bool = Field(False, title="model.train_per_layer_embeddings")
+    teacher: str | None = Field(None, title="distill.teacher")
     inputs: str | None = None
     """Of what the tokens are made from. If it is the same, `data` may differ."""
 
 
 def identify(
-    recipe: Recipe, source: Source, data: Dataset[Any], stored: Identity | None
+    recipe: Recipe,
+    source: Source,
+    data: Dataset[Any],
+    teacher: Source | None,
+    stored: Identity | None,
 ) -> Identity:
     """Refuses a run that is not the one which left `stored`."""
     identity = Identity(
@@ -49,6 +54,7 @@ def identify(
         trains_prediction_layer=recipe.model.mtp_loss_weight > 0,
         trains_indexer=recipe.model.indexer_loss_weight > 0,
         trains_per_layer_embeddings=recipe.model.train_per_layer_embeddings,
+        teacher=_whole_digest(teacher) if teacher else None,
         inputs=_inputs(recipe, source, data),
     )
     if not stored:
@@ -61,7 +67,7 @@ def identify(
             note("this release makes other tokens of the same data than the run began with")
             continue
         run, other_way = Path(recipe.output), ""
-        if name == "model" and recipe.model.path and not recipe.needs.reference:
+        if name == "model" and recipe.model.path and not recipe.needs.first_weights:
             newest = [*kept_checkpoints(run).values()][-1]
             other_way = f", set model.path={newest} to go on without it"
         raise InputError(
@@ -83,6 +89,10 @@ def _with_full_digests(stored: Identity, now: Identity, source: Source) -> Ident
     if is_other and stored.adapter == format2.sampled_digest(None, source.adapter):
         stored.adapter = now.adapter
     return stored
+
+
+def _whole_digest(source: Source) -> str:
+    return digest_of([source.fingerprint(), source.adapter_fingerprint()])
 
 
 def _inputs(recipe: Recipe, source: Source, data: Dataset[Any]) -> str:

@@ -35,7 +35,7 @@ def open_source(recipe: Recipe, stored: Mapping[str, Any], pins: Pins) -> Source
 
 
 def _stand_in(recipe: Recipe, pins: Pins, reason: str, wanted: str | None = None) -> Source:
-    if recipe.needs.reference:
+    if recipe.needs.first_weights:
         raise InputError(
             f"{reason}, and grpo.beta needs the model that the run began with; "
             "name that in model.path, or set grpo.beta=0"

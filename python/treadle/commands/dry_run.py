@@ -16,10 +16,13 @@ from treadle.checkpoint.folder import check_output
 from treadle.checkpoint.history import History
 from treadle.checkpoint.storage import stored_pins
 from treadle.data.columns import IGNORE, fold
-from treadle.data.sets import Dataset, Prompt, open_dataset
+from treadle.data.dataset import Dataset
+from treadle.data.preferences import SIDES
+from treadle.data.sets import Prompt, open_dataset
 from treadle.data.splits import open_splits
 from treadle.model.pins import Pins
 from treadle.model.source import Source
+from treadle.model.teacher import open_teacher, teacher_weights
 from treadle.recipe.columns import STARTS, SYSTEMS
 from treadle.recipe.schema import Recipe
 from treadle.rewards.calls import Rewards
@@ -29,6 +32,7 @@ from treadle.roles.launch import check_layouts
 _ROWS_SHOWN = 3
 _RUNS_SHOWN = 40
 _CHARACTERS_SHOWN = 1200
+_NOUNS = {"examples": "row", "pairs": "pair", "prompts": "prompt"}
 _WRONG_ANSWER = "I do not know."
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
 
@@ -48,7 +52,10 @@ def dry_run(recipe: Recipe, *, all_rows: bool, afresh: bool) -> None:
     _print(f"{recipe.task} on {source.name}")
     for index in shown:
         for item in data.at(index)[:_ROWS_SHOWN]:
-            _show_row(item, data.rows.where(index), source)
+            where = data.rows.where(index)
+            sides = zip(SIDES, item, strict=True) if isinstance(item, tuple) else [("", item)]
+            for side, sequence in sides:
+                _show_row(sequence, f"{where}, {side}" if side else where, source)
     for key, described in sets.items():
         _print("", *_statistics(key, described, recipe))
     _print("", _extent(recipe, data))
@@ -63,7 +70,9 @@ def _check_model(recipe: Recipe, source: Source) -> None:
     """The adapters and the layouts, as a run checks them."""
     _ = source.info
     source.check_adapters()
-    check_layouts(recipe, source.weights(device="cpu"))
+    teacher = open_teacher(recipe, source, weights=False)
+    taught_by = teacher_weights(recipe, teacher, "cpu") if teacher else None
+    check_layouts(recipe, source.weights(device="cpu"), taught_by)
     for remark in recipe.idle():
         note(remark)
 
@@ -136,7 +145,7 @@ def _statistics(key: str, data: Dataset[Any], recipe: Recipe) -> Iterator[str]:
         yield f"{key}: {count:,} rows, {len(lengths):,} kept, {count - len(lengths):,} dropped"
     median, high = (lengths[math.ceil(share * len(lengths)) - 1] for share in (0.5, 0.95))
     yield (
-        f"  tokens in a {'prompt' if recipe.needs.sampler else 'row'}: least {lengths[0]:,}, "
+        f"  tokens in a {_NOUNS[recipe.needs.rows]}: least {lengths[0]:,}, "
         f"median {median:,}, mean {fmean(lengths):,.1f}, 95th percentile {high:,}, "
         f"most {lengths[-1]:,}"
     )
@@ -150,7 +159,7 @@ def _statistics(key: str, data: Dataset[Any], recipe: Recipe) -> Iterator[str]:
 
 def _extent(recipe: Recipe, data: Dataset[Any]) -> str:
     train, pack = recipe.train, recipe.data.pack_length
-    unit = f"packs of {pack:,} tokens" if pack else "prompts" if recipe.needs.sampler else "rows"
+    unit = f"packs of {pack:,} tokens" if pack else f"{_NOUNS[recipe.needs.rows]}s"
     steps = train.steps or data.order(recipe).batches_left(0)
     about = "about " if data.sample and train.epochs else ""
     return f"The run takes {about}{steps:,} steps of {train.batch_size:,} {unit}."

@@ -12,6 +12,7 @@ from treadle.data.messages import read_messages
 from treadle.recipe.columns import CHATS
 
 Content = str | list[Message]
+_PREFERENCES = ("chosen", "rejected")
 _MESSAGE_AS_TEXT = r"""\s*\{\s*["'](role|content|from)["']\s*:"""
 _CHAT_AS_TEXT = re.compile(rf"\s*\[{_MESSAGE_AS_TEXT}")
 
@@ -22,7 +23,10 @@ class Fields(dict[str, Any]):
     def __init__(self, values: Columns, names: list[str], naming: Naming, *, lenient: bool) -> None:
         """`names` are those of all the row's columns."""
         super().__init__((k, v) for k, v in values.items() if v != [] or k == "input_ids")
-        self._names, self.naming, self.lenient = names, naming, lenient
+        self.names, self.naming, self.lenient = names, naming, lenient
+
+    def with_values(self, values: Columns) -> "Fields":
+        return Fields(values, self.names, self.naming, lenient=self.lenient)
 
     def present(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self]
@@ -38,14 +42,14 @@ class Fields(dict[str, Any]):
 
     def holds_chat(self, name: str) -> bool:
         value = self.get(name)
-        if name in CHATS or name not in ("prompt", "completion", "chosen", "response"):
+        if name in CHATS or name not in ("prompt", "completion", "response", *_PREFERENCES):
             return name in CHATS and value is not None
         if not isinstance(value, str):
             return isinstance(value, list | dict)
-        if name == "chosen" and re.match(_MESSAGE_AS_TEXT, value):
+        if name in _PREFERENCES and re.match(_MESSAGE_AS_TEXT, value):
             return True
         # After a prompt that is a string, such a text is an answer in JSON.
-        may_be_chat = name in ("prompt", "chosen") or self.holds_chat("prompt")
+        may_be_chat = name in ("prompt", *_PREFERENCES) or self.holds_chat("prompt")
         return may_be_chat and bool(_CHAT_AS_TEXT.match(value))
 
     def part(self, name: str) -> Content:
@@ -82,13 +86,17 @@ class Fields(dict[str, Any]):
                     f"or set data.columns.{name}=null to leave it unread"
                 )
 
-    def lack(self, wanted: Iterable[str], forms: str) -> InputError:
+    def lack(
+        self,
+        wanted: Iterable[str],
+        forms: str,
+        example: str = "{user: question, assistant: answer}",
+    ) -> InputError:
         """`forms` are those that a row could have."""
-        needs = f"a row needs {forms}; this one has {', '.join(self._names[:20]) or 'no values'}"
+        needs = f"a row needs {forms}; this one has {', '.join(self.names[:20]) or 'no values'}"
         if cell := self.naming.cell(list(wanted)):
             return InputError(f"the cell {cell} is empty, and {needs}")
-        hint = "Other columns can be named, as in data.columns={user: question, assistant: answer}"
-        return InputError(f"{needs}. {hint}")
+        return InputError(f"{needs}. Other columns can be named, as in data.columns={example}")
 
 
 def all_text(*parts: Content) -> str:

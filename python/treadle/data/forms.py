@@ -1,7 +1,7 @@
 """What a row means, whatever its dialect: a conversation, a plain text, or tokens."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 ROLES = ("system", "user", "assistant", "tool")
 
@@ -59,3 +59,8 @@ class Tokens:
 
 
 Form = Conversation | Text | list[Tokens]
+
+
+class Preference(NamedTuple):
+    chosen: Form
+    rejected: Form

@@ -1,36 +1,20 @@
-"""Data sets: rows as tokens, made when they are asked for.
+"""The kinds of data set: examples, pairs and prompts."""
 
-Small data is tokenised once at the start, to check and count it. Of large data only a sample and
-the probes are, and each other row is checked and counted when it is first used.
-"""
-
-import bisect
-import hashlib
-import json
 import os
-import random
-from abc import ABC, abstractmethod
-from array import array
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from datetime import datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, overload
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from treadle.base.errors import InputError, naming
-from treadle.base.progress import note, progress
+from treadle.base.errors import InputError
 from treadle.data.columns import IGNORE, Mapped
+from treadle.data.dataset import Dataset, Read
 from treadle.data.dialects import read_example, read_prompt
 from treadle.data.encode import encode_example, encode_prompt, opened_block
-from treadle.data.forms import Conversation, Form, Text, Tokens
-from treadle.data.order import Order
+from treadle.data.forms import Conversation, Form, Preference, Text, Tokens
+from treadle.data.preferences import encode_preference, read_preference
 from treadle.data.rows import Row, Rows
 from treadle.data.splits import open_rows
 from treadle.model.pins import Pins
 from treadle.model.source import Source
-from treadle.model.tokenizer import MAX_TOKENS
 from treadle.recipe.loading import validate_section
 from treadle.recipe.schema import Recipe
 from treadle.recipe.sections import DataSettings
@@ -41,11 +25,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _Data = str | os.PathLike[str] | Rows
 
-SMALL_ROWS, SMALL_BYTES = 10_000, 16 << 20
-_SAMPLE_ROWS, _SAMPLE_BYTES, _LEAST_SAMPLE = 1000, 2 << 20, 16
-_FINGERPRINTED_ROWS = 4
-_UNSEEN = -1
-
 
 @dataclass(frozen=True)
 class Prompt:
@@ -55,253 +34,6 @@ class Prompt:
     row: Row
     opened: str = ""
     """The tag with which it has opened the model's reasoning, and so every completion."""
-
-
-class _Read(NamedTuple):
-    row: Row
-    form: Form
-    sequences: list[Tokens]
-    """A dropped row has none, and a pack has several."""
-
-
-class _ModelError(InputError):
-    """A row needs what the model lacks. That is no fault of the row's."""
-
-
-class Dataset(ABC, Generic[T]):
-    """A sequence of what the rows hold. `length` and `at` go by the rows, dropped ones too."""
-
-    def __init__(
-        self,
-        rows: Rows,
-        source: Source,
-        max_length: int | None,
-        *,
-        check_all: bool,
-        any_length: bool,
-    ) -> None:
-        """With `any_length`, a row may be longer than the model is made for, if it can run."""
-        self.rows, self.columns = rows, rows.columns
-        self._source, self._max_length = source, max_length
-        _ = source.stop_tokens  # A fault in the config or the tokenizer is not the first row's.
-        made_for = None if any_length or max_length else source.context_length
-        self._limit = min(source.info.position_limit or made_for or MAX_TOKENS, MAX_TOKENS)
-        self._most = min(self._limit, max_length or self._limit)
-        self._lengths = array("i", [_UNSEEN]) * len(rows)
-        self._packs: dict[int, int] = {}  # By row, its sequences if it has several.
-        self._ready: dict[int, _Read] = {}  # Rows that `length` tokenised, until `at` takes them.
-        self._counts: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
-        self._seen = self.targets = 0
-        self.special_targets: set[int] = set()
-        """The stop tokens and added tokens that the checked rows teach the model to write."""
-        added = source.tokenizer.added if source.has_tokenizer else ()
-        self._special = {*source.stop_tokens, *added}
-        self.sample: list[int] | None = None
-        """The lengths of the sampled rows, with 0 for a dropped one, unless all were checked."""
-        size = sum(rows.sizes)
-        if check_all or (len(rows) <= SMALL_ROWS and size <= SMALL_BYTES):
-            self.targets = self._check_all()
-            self._say(self._counts, len(rows), f"{len(rows):,} rows")
-        else:
-            self._check_some(size)
-        self.lengths = array("i", filter(None, self.sample or self._lengths))
-        """Of the rows that `targets` is counted over: all that are kept, or those of the sample."""
-        self._reported = self._seen
-
-    def _check_all(self) -> int:
-        count, targets, tokens = len(self.rows), 0, 0
-        unseen = (index for index in range(count) if self._lengths[index] == _UNSEEN)
-        if count - self._seen <= SMALL_ROWS:
-            return sum(map(self._check, unseen))
-        with progress("checking row", count, self._seen) as display:
-            for index in unseen:
-                targets += self._check(index)
-                tokens += self._lengths[index]
-                if self._seen % 1000 == 0 or self._seen == count:
-                    display.update(self._seen, tokens)
-                    tokens = 0
-        return targets
-
-    def _check_some(self, size: int) -> None:
-        rows = self.rows
-        count = max(_LEAST_SAMPLE, min(_SAMPLE_ROWS, _SAMPLE_BYTES * len(rows) // size))
-        sample = sorted(random.Random(0).sample(range(len(rows)), min(count, len(rows))))
-        probes, budget = set(rows.probes.kinds), _SAMPLE_BYTES
-        for index in rows.probes.largest:
-            if budget > 0:
-                probes.add(index)
-                budget -= rows.sizes[index]
-        sampled, in_sample = set(sample), Counter[str]()
-        for index in sorted(probes | sampled):
-            before = self._counts.copy()
-            targets = self._check(index)
-            if index in sampled:
-                self.targets += targets
-                in_sample += self._counts - before
-        self.sample = [self._lengths[index] for index in sample]
-        self._say(in_sample, len(sample), f"a sample of {len(sample):,} rows")
-
-    def _say(self, counts: Counter[str], total: int, among: str) -> None:
-        self.remarks = [
-            f"{counts[remark]:,} of {among} {remark} (the first: {where})"
-            if counts[remark]
-            else f"at least {self._counts[remark]} of {len(self.rows):,} rows {remark} ({where})"
-            for remark, where in self._first.items()
-        ]
-        if not any(self.sample or self._lengths):
-            raise InputError(f"no row is left: {'; '.join(self.remarks)}")
-        for remark in self.remarks:
-            note(remark)
-
-    def _check(self, index: int) -> int:
-        """Returns the number of a row's targets."""
-        read, count = self._count(index), 0
-        for sequence in read.sequences if read else ():
-            count += len(labels := sequence.labels[1:]) - labels.count(IGNORE)
-            self.special_targets |= self._special.intersection(labels)
-        return count
-
-    def _count(self, index: int) -> _Read | None:
-        """Refuses a bad row, or skips it."""
-        data, read, where = self.rows.read(index), None, self.rows.where(index)
-        try:
-            if self.rows.holds_out(row := self.rows.parse(index, data)):
-                remark: str | None = "were left out: data.eval_path holds them out"
-            else:
-                read, remark = self._read(row)
-        except _ModelError as error:
-            raise InputError(f"{where}: {error}") from None
-        except InputError as error:
-            self.rows.reject(index, error)
-            remark, where = "were skipped as bad rows", f"{where}: {error}"
-        if remark:
-            self._counts[remark] += 1
-            self._first.setdefault(remark, where)
-        sequences = read.sequences if read else []
-        self._lengths[index] = sum(len(sequence.ids) for sequence in sequences)
-        if len(sequences) > 1:
-            self._packs[index] = len(sequences)
-        self._seen += 1
-        return read
-
-    def _read(self, row: Row) -> tuple[_Read, str | None]:
-        form = self._form(row)
-        try:
-            if not isinstance(form, list):
-                is_chat = isinstance(form, Conversation)
-                _ = self._source.template if is_chat else self._source.tokenizer
-        except InputError as error:
-            raise _ModelError(str(error)) from None
-        sequences, remark = self._limited(form, self._encode(form, self._most))
-        return _Read(row, form, sequences), remark
-
-    def _require_room(self, length: int, advice: str) -> None:
-        if length <= self._limit:
-            return
-        whose = "the limit" if self._limit == MAX_TOKENS else "the model's limit"
-        raise InputError(f"it is longer than {whose} of {self._limit} positions; {advice}")
-
-    def length(self, index: int) -> int:
-        """A row's tokens, or 0 if it is dropped."""
-        if self._lengths[index] == _UNSEEN and (read := self._count(index)) and read.sequences:
-            self._ready[index] = read
-        return self._lengths[index]
-
-    def at(self, index: int) -> list[T]:
-        """What a row holds: one item, or several if it is a pack."""
-        if not (read := self._ready.pop(index, None)):
-            row = self.rows[index]
-            with naming(row.where):
-                read = self._read(row)[0]
-        return [self._item(read, sequence) for sequence in read.sequences]
-
-    def order(self, recipe: Recipe) -> Order:
-        return Order(
-            len(self.rows),
-            self.length,
-            recipe.train.batch_size,
-            seed=recipe.train.seed if recipe.data.shuffle else None,
-            pack_length=recipe.data.pack_length,
-            epochs=recipe.train.epochs,
-            sample=self.sample,
-        )
-
-    def report(self) -> None:
-        """Gives the counts again, if rows were tokenised since the start."""
-        if self._seen > self._reported:
-            self._reported = self._seen
-            for remark, where in self._first.items():
-                among = f"the {self._seen:,} rows read"
-                note(f"{self._counts[remark]:,} of {among} {remark} (the first: {where})")
-
-    @property
-    def fingerprint(self) -> str:
-        """Of the rows, and of the first ones' tokens, which stand for tokenizer and template."""
-        digest = hashlib.sha256(self.rows.digest())
-        fixed_day = {"strftime_now": datetime(2000, 1, 1).strftime}  # Some templates give the date.
-        for index in range(min(len(self.rows), _FINGERPRINTED_ROWS)):
-            with suppress(InputError):
-                if isinstance(form := self._form(self.rows[index]), Conversation):
-                    form = replace(form, variables=form.variables | fixed_day)
-                for sequence in self._encode(form, MAX_TOKENS):
-                    digest.update(json.dumps([sequence.ids, sequence.labels]).encode())
-        return digest.hexdigest()
-
-    @abstractmethod
-    def _form(self, row: Row) -> Form: ...
-
-    @abstractmethod
-    def _encode(self, form: Form, most: int) -> list[Tokens]:
-        """Before any limit applies, but for that of `most` on the tokenizer's work."""
-
-    @abstractmethod
-    def _limited(self, form: Form, sequences: list[Tokens]) -> tuple[list[Tokens], str | None]:
-        """What is kept of them, and what the user should hear about the row."""
-
-    @abstractmethod
-    def _item(self, read: _Read, sequence: Tokens) -> T: ...
-
-    @property
-    def typical_length(self) -> int:
-        """The mean, over tokens, of their row's length."""
-        return sum(length * length for length in self.lengths) // sum(self.lengths)
-
-    def typical_group(self, n: int, max_tokens: int) -> tuple[int, float]:
-        """A sequence's length, and the share of a group that is sampled, at `n` of `max_tokens`."""
-        prompt = self.typical_length
-        return prompt + max_tokens, n * max_tokens / (prompt + n * max_tokens)
-
-    @property
-    def target_share(self) -> float:
-        return max(self.targets, 1) / sum(self.lengths)
-
-    @cached_property
-    def kept(self) -> Sequence[int]:
-        """For each item, its row."""
-        self._check_all()
-        self.report()
-        rows = (index for index, length in enumerate(self._lengths) if length)
-        return array("I", (index for index in rows for _ in range(self._packs.get(index, 1))))
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __len__(self) -> int:
-        return len(self.kept)
-
-    @overload
-    def __getitem__(self, index: int) -> T: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[T]: ...
-    def __getitem__(self, index: int | slice) -> T | list[T]:
-        if isinstance(index, slice):
-            return [self[place] for place in range(len(self))[index]]
-        row = self.kept[index]
-        return self.at(row)[index % len(self) - bisect.bisect_left(self.kept, row)]
-
-    def __iter__(self) -> Iterator[T]:
-        return (item for row in range(len(self.rows)) if self.length(row) for item in self.at(row))
 
 
 def _open(
@@ -318,7 +50,35 @@ def _open(
     return rows, data.max_length
 
 
-class Examples(Dataset["Example"]):
+class _Answered(Dataset[T]):
+    """Rows that hold what is to be learned."""
+
+    def _cut(self, sequences: list[Tokens]) -> tuple[list[Tokens], str | None]:
+        """To any `max_length`, with a remark if that has changed them."""
+        limit, longest = self._max_length, max(len(sequence.ids) for sequence in sequences)
+        advice = f"set data.max_length={self._limit} to cut such rows"
+        self._require_room(min(longest, limit or longest), advice)
+        if limit is None or longest <= limit:
+            return sequences, None
+        remark = f"were cut to the limit of {limit} tokens (data.max_length)"
+        return [Tokens(s.ids[:limit], s.labels[:limit]) for s in sequences], remark
+
+    def _why_dropped(self, form: Form, *, is_cut: bool) -> str:
+        """Of a row without a target."""
+        if is_cut:
+            return (
+                f"were dropped: no target lies within {self._max_length} tokens (data.max_length)"
+            )
+        if _is_marked(form):
+            return "were left out: they are marked as not to be learned"
+        raise InputError("it has no completion or assistant message to learn")
+
+
+def _has_target(sequence: Tokens) -> bool:
+    return bool({*sequence.labels[1:]} - {IGNORE})
+
+
+class Examples(_Answered["Example"]):
     """Rows for SFT, cut to any `max_length`. With `keep_all`, also those that have no target."""
 
     def __init__(
@@ -345,32 +105,51 @@ class Examples(Dataset["Example"]):
         return encode_example(form, self._source, self._assistant_only, most)
 
     def _limited(self, form: Form, sequences: list[Tokens]) -> tuple[list[Tokens], str | None]:
-        limit, longest = self._max_length, max(len(sequence.ids) for sequence in sequences)
-        advice = f"set data.max_length={self._limit} to cut such rows"
-        self._require_room(min(longest, limit or longest), advice)
-        is_cut = limit is not None and longest > limit
-        kept = [Tokens(s.ids[:limit], s.labels[:limit]) for s in sequences] if is_cut else sequences
-        if self._keep_all or any({*sequence.labels[1:]} - {IGNORE} for sequence in kept):
-            remark = f"were cut to the limit of {limit} tokens (data.max_length)"
-            return kept, remark if is_cut else None
-        if is_cut:
-            return [], f"were dropped: no target lies within {limit} tokens (data.max_length)"
-        if isinstance(form, list) and longest > 1:
+        kept, remark = self._cut(sequences)
+        if self._keep_all or any(map(_has_target, kept)):
+            return kept, remark
+        if isinstance(form, list) and not remark and any(len(each.ids) > 1 for each in kept):
             return kept, "have labels that mask every token"
-        if _is_marked(form):
-            return [], "were left out: they are marked as not to be learned"
-        raise InputError("it has no completion or assistant message to learn")
+        return [], self._why_dropped(form, is_cut=bool(remark))
 
-    def _item(self, read: _Read, sequence: Tokens) -> "Example":
-        from treadle.engine import Example
+    def _items(self, read: Read) -> list["Example"]:
+        return _examples(read)
 
-        return Example(sequence.ids, sequence.labels)
+
+def _examples(read: Read) -> list["Example"]:
+    from treadle.engine import Example
+
+    return [Example(sequence.ids, sequence.labels) for sequence in read.sequences]
 
 
 def _is_marked(form: Form) -> bool:
     if isinstance(form, Conversation):
         return not all(message.learned for message in form.messages)
     return isinstance(form, Text) and not form.learned
+
+
+class Pairs(_Answered[tuple["Example", "Example"]]):
+    """A chosen and a rejected answer, each with the prompt. A row's length is that of both."""
+
+    _sequences_each = 2
+
+    def _form(self, row: Row) -> Preference:
+        return read_preference(row.fields)
+
+    def _encode(self, form: Preference, most: int) -> list[Tokens]:
+        return encode_preference(form, self._source, most)
+
+    def _limited(
+        self, form: Preference, sequences: list[Tokens]
+    ) -> tuple[list[Tokens], str | None]:
+        kept, remark = self._cut(sequences)
+        if all(map(_has_target, kept)):
+            return kept, remark
+        return [], self._why_dropped(next(filter(_is_marked, form), form[0]), is_cut=bool(remark))
+
+    def _items(self, read: Read) -> list[tuple["Example", "Example"]]:
+        examples = _examples(read)
+        return list(zip(examples[::2], examples[1::2], strict=True))
 
 
 class Prompts(Dataset[Prompt]):
@@ -411,13 +190,17 @@ class Prompts(Dataset[Prompt]):
         self._require_room(length, f"set data.max_length={self._limit - 1} to drop such prompts")
         if limit is not None and length + self._room > limit:
             raise InputError(
-                f"a prompt of {length} tokens and {self._room} more (grpo.max_completion_length "
-                f"or --max-tokens) exceed the model's limit of {limit} positions"
+                f"a prompt of {length} tokens and {self._room} more "
+                f"({self._source.sampling_section}.max_completion_length or --max-tokens) "
+                f"exceed the model's limit of {limit} positions"
             )
         return sequences, None
 
-    def _item(self, read: _Read, sequence: Tokens) -> Prompt:
-        (row, form, _), ids, source = read, sequence.ids, self._source
+    def _items(self, read: Read) -> list[Prompt]:
+        return [self._prompt(read.row, read.form, sequence.ids) for sequence in read.sequences]
+
+    def _prompt(self, row: Row, form: Form, ids: list[int]) -> Prompt:
+        source = self._source
         content: Any
         if isinstance(form, Conversation):
             content = [message.as_dict() for message in form.messages]
@@ -432,7 +215,9 @@ class Prompts(Dataset[Prompt]):
 def open_dataset(
     recipe: Recipe, rows: Rows, source: Source, check_all: bool = False
 ) -> Dataset[Any]:
-    """Prompts for a task that samples, and examples for any other."""
+    """Of the kind that the recipe's task needs."""
+    if recipe.needs.rows == "pairs":
+        return Pairs(rows, source, recipe.data.max_length, check_all=check_all, any_length=False)
     if sampler := recipe.needs.sampler:
         limit, more = recipe.data.max_length, sampler.max_completion_length
         return Prompts(rows, source, max_length=limit, max_tokens=more, check_all=check_all)

@@ -5,12 +5,9 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from treadle.distributed.child import Failure, Hello, Signalled
-
-if TYPE_CHECKING:
-    pass
 
 F = TypeVar("F", bound=Callable[..., Any])
 _METHODS: dict[str, Callable[..., Any]] = {}
@@ -50,8 +47,7 @@ def encode(value: Any) -> Value:
         return value
     if isinstance(value, bytes | bytearray | memoryview):
         return memoryview(value)
-    first = value[0] if isinstance(value, list | tuple) and value else value
-    if isinstance(first, engine.Example | engine.Group | engine.GrpoLoss):
+    if engine.can_serialize(value):
         return engine.serialize(value)
     return json.dumps(value, default=lambda path: str(Path(path).absolute()))
 

@@ -19,7 +19,7 @@ Trainer = Shared["engine.Trainer"]
 class DistributedModel:
     def __init__(self, rank_group: RankGroup, weights: Weights) -> None:
         """Loads it. `shared.call(name, ...)` reaches any other method of `engine.Model`."""
-        context, layout = rank_group.context, rank_group.layout
+        context, layout = rank_group.context, weights.fitted(rank_group.layout)
         if weights.device == "cuda" and not context.local.gpu:
             found = rank_group.gather(take_gpu, context, rank_group.first_rank)
             gpus.require_apart(rank_group.role, found)
@@ -51,8 +51,10 @@ class DistributedModel:
         scored: list[list[list[float]]] = self.shared.call("score_completions", groups, **options)
         return scored
 
-    def evaluate(self, examples: Sequence["engine.Example"], **options: Any) -> tuple[float, int]:
-        return self.rank_group.call(_evaluate, self.shared, examples, **options)
+    def evaluate(
+        self, rows: Sequence[Any], loss: "engine.Loss", **options: Any
+    ) -> "engine.LossStats":
+        return self.rank_group.call(_evaluate, self.shared, rows, loss, **options)
 
     def sample(self, prompts: Sequence[Sequence[int]], **options: Any) -> Iterator["engine.Group"]:
         rollout = self.rank_group.create(call_method, self.shared, "sample", prompts, **options)
@@ -104,11 +106,11 @@ def _make_trainer(model: "engine.Model", **options: Any) -> "engine.Trainer":
 
 @method
 def _evaluate(
-    model: "engine.Model", examples: Sequence["engine.Example"], **options: Any
-) -> tuple[float, int]:
+    model: "engine.Model", rows: Sequence[Any], loss: "engine.Loss", **options: Any
+) -> "engine.LossStats":
     from treadle import engine
 
-    return engine.evaluate(model, examples, **options)
+    return engine.evaluate_loss(model, rows, loss, **options)
 
 
 @method

@@ -88,6 +88,8 @@ class Source:
         self.pins = pins or Pins()
         self.stands_in = False
         """Whether this is a run's checkpoint, in the place of the model that the run began with."""
+        self.sampling_section = "grpo"
+        """The one whose keys its messages name."""
         self._device = device
         self.name = os.fspath(path or "model.config")
         self.random = path is None or init == "random"
@@ -111,7 +113,7 @@ class Source:
 
     @classmethod
     def from_settings(cls, settings: Settings, pins: Pins | None = None) -> Self:
-        return cls(
+        source = cls(
             settings.model.path,
             config=settings.model.config,
             init=settings.model.init,
@@ -122,6 +124,8 @@ class Source:
             pins=pins,
             **settings.model.model_dump(include=set(TuningSettings.model_fields)),
         )
+        source.sampling_section = settings.sampling.section
+        return source
 
     def _open_folders(self) -> None:
         base, weights, commits = self.name, not self.random, self.pins.hub_commits
@@ -340,7 +344,8 @@ class Source:
         for token in self._more_stops:
             found = [token] if isinstance(token, int) else self.tokenizer.split(token)[0]
             if len(found) != 1 or not 0 <= found[0] < size:
-                raise InputError(f"grpo.stop_tokens: {token!r} is not one of the model's tokens")
+                key = f"{self.sampling_section}.stop_tokens"
+                raise InputError(f"{key}: {token!r} is not one of the model's tokens")
             ids += found
         return list(dict.fromkeys(ids))
 

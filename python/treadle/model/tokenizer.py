@@ -112,6 +112,9 @@ class Tokenizer:
         sequences = probe.sequence_ids
         return list(probe.ids[: sequences.index(0)] if 0 in sequences else probe.ids[:1])
 
+    def vocabulary(self) -> dict[int, str]:
+        return {number: token for token, number in self._backend.get_vocab().items()}
+
     def token_id(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)
         return found

@@ -18,6 +18,11 @@ class Weights:
     seed: int
     tuning: dict[str, Any] | None
     """The arguments of `engine.Tuning`, with those of `engine.Lora` under "lora"."""
+    is_teacher: bool = False
+
+    def fitted(self, layout: dict[str, Any] | None) -> dict[str, Any] | None:
+        """`parallel.layout` is of the student's layers, so a teacher's stages are balanced anew."""
+        return layout | {"layout": None} if layout and self.is_teacher else layout
 
     def engine_tuning(self) -> "engine.Tuning | None":
         from treadle import engine
@@ -33,7 +38,7 @@ class Weights:
         """Those needed under `engine.Parallel(**layout)`. Refuses a layout that does not fit."""
         from treadle import engine
 
-        if layout is None:
+        if (layout := self.fitted(layout)) is None:
             return []
         return engine.process_groups(self.config, self.engine_tuning(), engine.Parallel(**layout))
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from treadle import _plan
@@ -33,7 +34,10 @@ def advice(recipe: Recipe, stages: Sequence[Mapping[str, Any]], longest: int) ->
         changes += ["spread them over more devices with parallel.pp, parallel.tp or parallel.ep"]
     elif memory["kv_cache"] > memory["activations"]:
         what, size = "the KV cache", memory["kv_cache"]
-        changes = ["lower grpo.rollout_micro_batch", "lower grpo.max_completion_length"]
+        changes = [
+            f"lower {recipe.sampling.section}.{key}"
+            for key in ("rollout_micro_batch", "max_completion_length")
+        ]
     else:
         what, size = "activations", memory["activations"]
         changes = ["set train.recompute=full"] if recipe.train.recompute == "none" else []
@@ -43,19 +47,20 @@ def advice(recipe: Recipe, stages: Sequence[Mapping[str, Any]], longest: int) ->
     return f"{size_text(size)} go to {what}: {', or '.join(changes)}"
 
 
-def check_memory(recipe: Recipe, source: Source, data: Lengths) -> int:
+def check_memory(recipe: Recipe, source: Source, data: Lengths, teacher: Source | None) -> int:
     """Warns unless the run fits this machine, and the GPUs that the recipe is meant for.
 
     Returns the bytes that are left free here.
     """
-    free = _warn_unless_it_fits(recipe, source, data, _this_machine(recipe, source))
+    check = partial(_warn_unless_it_fits, recipe, source, data, teacher)
+    free = check(_this_machine(recipe, source))
     if recipe.cluster.gpu:
         try:
             gpu = read_gpu(recipe.cluster.gpu, recipe.model.dtype)
         except InputError as error:  # The run itself does not depend on that file.
             note(f"warning: memory is planned for this machine alone: {error}")
         else:
-            _warn_unless_it_fits(recipe, source, data, gpu)
+            check(gpu)
     return free
 
 
@@ -63,19 +68,22 @@ def keep_bytes(recipe: Recipe, source: Source, free: int) -> int:
     """For the sampler's activations: by default a quarter of the `free` memory."""
     if not (sampler := recipe.needs.sampler):
         return 0
-    asked = sampler.keep_gib
+    asked, key = sampler.keep_gib, f"{sampler.section}.keep_gib"
     if asked and source.device != "cpu":
-        raise InputError("grpo.keep_gib is for the CPU; remove it, or set train.device=cpu")
+        raise InputError(f"{key} is for the CPU; remove it, or set train.device=cpu")
     if asked and os.environ.get("TREADLE_KERNELS") == "reference":
-        raise InputError("grpo.keep_gib needs the tuned kernels; remove it, or TREADLE_KERNELS")
+        raise InputError(f"{key} needs the tuned kernels; remove it, or TREADLE_KERNELS")
     if asked is not None:
         return int(asked * GIB)
     return free // 4 if source.device == "cpu" else 0
 
 
-def _warn_unless_it_fits(recipe: Recipe, source: Source, data: Lengths, hardware: Hardware) -> int:
+def _warn_unless_it_fits(
+    recipe: Recipe, source: Source, data: Lengths, teacher: Source | None, hardware: Hardware
+) -> int:
     try:
-        plan = _plan.plan(make_request(recipe, source.config, data, hardware, source.tuning))
+        other = teacher.config if teacher else None
+        plan = _plan.plan(make_request(recipe, source.config, data, hardware, source.tuning, other))
     except InputError:  # What cannot be planned may still run, or is refused there.
         return 0
     if not plan["fits"]:

@@ -15,9 +15,10 @@ from treadle.data.splits import open_rows
 from treadle.model.adapter import is_adapter
 from treadle.model.pins import Pins
 from treadle.model.source import Source
+from treadle.model.teacher import open_teacher
 from treadle.plan.hardware import Hardware
 from treadle.plan.request import Lengths, make_request, model_request
-from treadle.recipe.roles import role_specs
+from treadle.recipe.roles import REFERENCE, role_specs
 from treadle.recipe.schema import Recipe
 from treadle.recipe.sections import TASK_PREFIX, TuningSettings
 
@@ -44,6 +45,7 @@ class _Outline(Source):
 class PlanInputs:
     recipe: Recipe
     source: _Outline
+    teacher: Source | None
     data: Lengths
     basis: str
     """Where `data` came from, for the user to read."""
@@ -65,26 +67,33 @@ class PlanInputs:
         if model.init == "pretrained" and model.path and is_adapter(Path(model.path)):
             source.tuning.adapter = model.path
         _ = source.info
+        teacher = open_teacher(recipe, source, weights=False)
         if is_written_out or not _is_here(data.path):
             limit = data.cut_length or data.pack_length or _ASSUMED_LENGTH
             noun = "prompt" if recipe.needs.sampler else "row"
             basis = f"every {noun} taken to have {limit:,} tokens, as data.path was not read"
-            return cls(recipe, source, Lengths([limit]), basis)
+            if recipe.needs.rows == "pairs":
+                basis += ", half of them the prompt"
+                return cls(recipe, source, teacher, Lengths([2 * limit], 0.5), basis)
+            return cls(recipe, source, teacher, Lengths([limit]), basis)
         with naming("data.path"):
             rows = open_rows(data, data.path, "train", Pins())
         read = open_dataset(recipe, rows, source)
         basis = f"lengths from {len(read.lengths):,} rows of data.path"
-        return cls(recipe, source, Lengths(read.lengths, read.target_share), basis)
+        return cls(recipe, source, teacher, Lengths(read.lengths, read.target_share), basis)
 
     def request(self, hardware: Hardware) -> dict[str, Any]:
-        source = self.source
-        return make_request(self.recipe, source.config, self.data, hardware, source.tuning)
+        source, teacher = self.source, self.teacher.config if self.teacher else None
+        return make_request(self.recipe, source.config, self.data, hardware, source.tuning, teacher)
 
     def check_roles(self, hardware: Hardware) -> None:
         """Refuses a worker's layout that the model does, in the words of its own section."""
         layouts = {spec.role: spec.layout for spec in role_specs(self.recipe)[1:]}
         for role, layout in layouts.items():
-            alone = self.request(hardware) | {"parallel": layout.model_dump(), "grpo": None}
+            request = self.request(hardware)
+            alone = request | {"parallel": layout.model_dump(), "sampling": None}
+            if self.teacher and role == REFERENCE:
+                alone["model"] = request["sampling"]["teacher"]
             try:
                 _plan.rank_graph(alone, 0)
             except InputError as error:

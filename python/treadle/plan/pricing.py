@@ -49,14 +49,14 @@ def search(inputs: PlanInputs, hardware: Hardware, plan: Plan, ranks: int) -> li
         apart.recipe.sampling.placement = "rollout_apart"
         divided = _search(apart, hardware, plan, ranks)[:_DIVISIONS_SHOWN]
         for layout in divided:
-            layout["overrides"].insert(0, "grpo.placement=rollout_apart")
+            layout["overrides"].insert(0, f"{sampler.section}.placement=rollout_apart")
         found = found[: _LAYOUTS_SHOWN - len(divided)] + divided
     return sorted(found, key=lambda layout: layout["step_time"])
 
 
 def _search(inputs: PlanInputs, hardware: Hardware, plan: Plan, ranks: int) -> list[Plan]:
     request, tokens = inputs.request(hardware), plan["tokens_per_step"]
-    apart = [role for role in plan["roles"] if request["grpo"][role]]
+    apart = [role for role in plan["roles"] if request["sampling"][role]]
     return [
         {
             "overrides": _overrides(inputs, found, apart),

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from statistics import fmean
 from typing import Any
 
 from treadle.base.errors import naming
@@ -46,31 +47,47 @@ def make_request(
     data: Lengths,
     hardware: Hardware,
     tuning: TuningSettings | None = None,
+    teacher: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`tuning` is that of the model's source, which may have brought an adapter."""
-    total, train, sampler = sum(data.lengths), recipe.train, recipe.needs.sampler
-    mean, trees = total / len(data.lengths), train.batch_size
-    if pack := recipe.data.pack_length:
-        are_equal = mean == max(data.lengths)
-        trees = round(trees * max(1, pack // mean if are_equal else pack / mean))
+    """`tuning` is that of the model's source, which may have brought an adapter.
+
+    `teacher` is the config of any teacher.
+    """
+    sampler, dtypes = recipe.needs.sampler, (hardware.dtype, hardware.activation_dtype)
+    taught = {"teacher": teacher and model_request(TuningSettings(), teacher, *dtypes)}
     return {
-        "model": model_request(
-            tuning or recipe.model, config, hardware.dtype, hardware.activation_dtype
-        ),
-        "workload": {
-            "trees": trees,
-            "mean_length": mean,
-            "weighted_length": sum(length * length for length in data.lengths) / total,
-            "longest": max(data.lengths),
-            "target_share": data.target_share,
-            "completions": sampler.num_generations if sampler else 0,
-            "completion_length": sampler.max_completion_length if sampler else 0,
-            "micro_batch_tokens": train.micro_batch_tokens,
-        },
-        "recompute": train.recompute,
+        "model": model_request(tuning or recipe.model, config, *dtypes),
+        "workload": _workload(recipe, data),
+        "recompute": recipe.train.recompute,
         "parallel": recipe.parallel.model_dump(),
-        "grpo": _sampling(recipe, sampler, hardware) if sampler else None,
+        "loss": recipe.needs.loss,
+        "sampling": _sampling(recipe, sampler, hardware) | taught if sampler else None,
         "hardware": asdict(hardware),
+    }
+
+
+def _workload(recipe: Recipe, data: Lengths) -> dict[str, Any]:
+    needs, trees = recipe.needs, recipe.train.batch_size
+    lengths: Sequence[float] = data.lengths
+    completions = completion_length = 0
+    if sampler := needs.sampler:
+        completions, completion_length = sampler.num_generations, sampler.max_completion_length
+    elif needs.rows == "pairs":  # A prompt with two completions.
+        completions, completion_length = 2, math.ceil(fmean(lengths) * data.target_share / 2)
+        lengths = [max(1, length * (1 - data.target_share) / 2) for length in lengths]
+    mean = fmean(lengths)
+    if pack := recipe.data.pack_length:
+        trees = round(trees * max(1, pack // mean if mean == max(lengths) else pack / mean))
+    return {
+        "trees": trees,
+        "mean_length": mean,
+        "weighted_length": sum(length * length for length in lengths) / sum(lengths),
+        "longest": math.ceil(max(lengths)),
+        "target_share": data.target_share,
+        "completions": completions,
+        "completion_length": completion_length,
+        "micro_batch_tokens": recipe.train.micro_batch_tokens,
+        "stays_together": needs.rows == "pairs",
     }
 
 
@@ -84,7 +101,7 @@ def _sampling(recipe: Recipe, sampler: SamplingSettings, hardware: Hardware) -> 
         return own[0].model_dump() | {"dp": own[0].dp * len(own)} if own else None
 
     return {
-        **needs.loss,
+        "has_reference": needs.reference,
         "mini_batches": needs.mini_batches,
         "iterations": needs.passes,
         "cache_bytes": sampler.cache_bytes(

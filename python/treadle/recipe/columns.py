@@ -15,5 +15,5 @@ _OF_CHATS = ("tools", "functions", "toolconfig", "documents", "chat_template_kwa
 _OF_TURNS = ("history", "reasoning_content", "enable_thinking")
 READ = dict.fromkeys((
     *STARTS, *ANSWERS, *PASSAGES, *SYSTEMS, *MARKS, *WEIGHTS, *MEDIA,
-    *_OF_TOKENS, *_OF_CHATS, *_OF_TURNS,
+    *_OF_TOKENS, *_OF_CHATS, *_OF_TURNS, "rejected",
 ))  # fmt: skip

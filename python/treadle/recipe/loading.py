@@ -56,6 +56,7 @@ TRL_NAMES = {
     "reward_funcs": "grpo.reward",
     "save_steps": "train.save_every",
     "shuffle_dataset": "data.shuffle",
+    "teacher_model_name_or_path": "distill.teacher",
     "train_dataset": "data.path",
 }
 
@@ -244,7 +245,7 @@ def _locate(key: str, value: Any, base: Path) -> Any:
         file, _, function = value.rpartition(":")
         is_file = file.endswith(".py") or "/" in file
         return f"{_absolute(file, base)}:{function}" if is_file else value
-    if key in ("model.path", "model.adapter", "data.path", "data.eval_path"):
+    if key in ("model.path", "model.adapter", "distill.teacher", "data.path", "data.eval_path"):
         if value.startswith(TASK_PREFIX) or hub.is_hub_id(value, base):
             return value
     elif key == "cluster.gpu":

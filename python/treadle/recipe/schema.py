@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import model_validator
 
-from treadle.recipe.sections import Name, Settings
+from treadle.recipe.sections import Name, SamplingSettings, Settings
 from treadle.recipe.tasks import TASKS, Needs
 
 MAX_STEP_ROWS, MAX_STEP_TOKENS = 2**20, 2**28
@@ -38,6 +38,10 @@ class Recipe(Settings):
     @property
     def needs(self) -> Needs:
         return TASKS[self.task].needs(self)
+
+    @property
+    def sampling(self) -> SamplingSettings:
+        return self.needs.sampler or self.grpo
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:
@@ -73,8 +77,9 @@ class Recipe(Settings):
             raise ValueError(f"train.batch_size={size} is past the limit of {MAX_STEP_ROWS:,}")
         if sampler and size * sampler.num_generations > MAX_STEP_ROWS:
             raise ValueError(
-                f"train.batch_size={size} times grpo.num_generations={sampler.num_generations} "
-                f"is past the limit of {MAX_STEP_ROWS:,} completions in a step"
+                f"train.batch_size={size} times {sampler.section}.num_generations="
+                f"{sampler.num_generations} is past the limit of {MAX_STEP_ROWS:,} "
+                "completions in a step"
             )
         if size * (self.data.pack_length or 0) > MAX_STEP_TOKENS:
             raise ValueError(
@@ -88,7 +93,7 @@ class Recipe(Settings):
         if not self.data.eval_path:
             if self.train.eval_every:
                 needs.append(("train.eval_every", "data.eval_path"))
-            needs.append(("grpo.num_generations_eval", "data.eval_path"))
+            needs.append((f"{self.sampling.section}.num_generations_eval", "data.eval_path"))
         if not self.optimizer.weight_decay:
             needs.append(("optimizer.decay_vectors", "optimizer.weight_decay"))
         return [f"{key} has no effect without {other}" for key, other in needs if key in changed]

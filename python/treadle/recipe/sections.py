@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -27,6 +27,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 YAML_SUFFIXES = (".yaml", ".yml")
 TASK_PREFIX = "task:"  # Of generated data.
+OVERLONG = "soft_overlong_punishment"  # A built-in reward.
 OneOrMore = BeforeValidator(lambda v: v if isinstance(v, list) else [] if v is None else [v])
 
 
@@ -140,8 +141,9 @@ class OptimizerSettings(Section):
 
 
 class SamplingSettings(Section):
-    """The `grpo` keys that say how and where to sample."""
+    """The keys that say how and where to sample."""
 
+    section: ClassVar[str] = "grpo"
     num_generations: Annotated[int, Field(ge=2, lt=2**31)] = 8
     num_generations_eval: Count | None = None
     max_completion_length: Count = 256
@@ -174,23 +176,45 @@ class SamplingSettings(Section):
         return max(1, int((self.cache_gib or 2) * 2**30))
 
 
-class RewardSettings(Section):
+class GrpoSettings(SamplingSettings):
     reward: Annotated[list[Name], OneOrMore] = []
     reward_weights: list[float] | None = None
     reward_timeout: Annotated[float, Field(gt=0, le=1e6)] = 60.0
-
-
-class GrpoSettings(SamplingSettings, RewardSettings):
+    soft_punish_cache: Count | None = None
     scale_rewards: Literal["group", "batch", "none"] = "group"
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = (
+        "sum_then_normalize"
+    )
     beta: NonNegative = 0.0
-    loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"
     epsilon: NonNegative = 0.2
     epsilon_high: NonNegative | None = None
     importance_sampling_level: Literal["token", "sequence"] = "token"
     mask_truncated_completions: bool = False
+    off_policy_mask_threshold: NonNegative | None = None
+    top_entropy_quantile: Annotated[float, Field(gt=0, le=1)] = 1.0
+    dynamic_sampling: bool = False
+    max_num_gen_batches: Annotated[int, Field(ge=1, le=1000)] = 10
     num_iterations: Count = 1
     mini_batch_size: Count | None = None
     logprob_gap_every: Count = 50
+
+
+DpoLossType = Literal["sigmoid", "sigmoid_norm", "ipo", "hinge", "robust", "apo_zero", "sft"]
+
+
+class DpoSettings(Section):
+    beta: Positive = 0.1
+    loss_type: Annotated[list[DpoLossType], Field(min_length=1), OneOrMore] = ["sigmoid"]
+    loss_weights: list[NonNegative] | None = None
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+
+
+class DistillSettings(SamplingSettings):
+    section: ClassVar[str] = "distill"
+    teacher: Name | None = None
+    beta: Annotated[float, Field(ge=0, le=1)] = 1.0
+    num_generations: Count = 1
 
 
 class ParallelSettings(Section):
@@ -255,6 +279,8 @@ class Settings(Section):
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     grpo: GrpoSettings = GrpoSettings()
+    dpo: DpoSettings = DpoSettings()
+    distill: DistillSettings = DistillSettings()
     parallel: ParallelSettings = ParallelSettings()
     rollout: RolloutSettings = RolloutSettings()
     reference: RoleSettings = RoleSettings()
@@ -280,7 +306,8 @@ class Settings(Section):
         """A setting under which training cannot use the sampler's activations."""
         losses = [f"model.{name}_loss_weight" for name in ("mtp", "indexer", "balance")]
         axes = [f"parallel.{axis}" for axis in ("dp", "tp", "pp", "cp")]
-        keys = ["grpo.placement", "train.recompute", "model.router_bias_rate", *losses, *axes]
+        placement = f"{self.sampling.section}.placement"
+        keys = [placement, "train.recompute", "model.router_bias_rate", *losses, *axes]
         return next(filter(self.changed().__contains__, keys), None)
 
 

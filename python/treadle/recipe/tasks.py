@@ -2,26 +2,35 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from treadle.base.errors import suggest
 from treadle.recipe.columns import READ
-from treadle.recipe.sections import RewardSettings, SamplingSettings, Settings
+from treadle.recipe.sections import OVERLONG, GrpoSettings, SamplingSettings, Settings
 
 
 @dataclass(frozen=True)
 class Needs:
-    """The run provides these, and the planner prices them. Without a sampler, rows are examples."""
+    """The run provides these, and the planner prices them."""
 
+    rows: Literal["examples", "pairs", "prompts"] = "examples"
     sampler: SamplingSettings | None = None
-    rewards: RewardSettings | None = None
+    rewards: GrpoSettings | None = None
     reference: bool = False
-    """Whether the run's first weights score the samples."""
+    """Whether a second model scores the samples: the teacher, or else the run's first weights."""
+    teacher: str | None = None
+    scores_ahead: bool = False
+    """Whether the run's first weights score its pairs before the first step."""
     mini_batches: int = 1
     passes: int = 1
     """Over a batch's mini-batches, with an update for each."""
-    loss: dict[str, float] = field(default_factory=dict)
-    """Its settings that change the price of a step."""
+    loss: dict[str, Any] = field(default_factory=lambda: {"kind": "sft"})
+    """Its kind, and those of its settings that change the price of a step."""
+
+    @property
+    def first_weights(self) -> bool:
+        """Whether every step needs the model that the run began with."""
+        return self.reference and not self.teacher
 
 
 class TaskSpec(NamedTuple):
@@ -31,23 +40,44 @@ class TaskSpec(NamedTuple):
     check: Callable[[Settings], None]
 
 
-def _check_sft(settings: Settings) -> None:
+def _check_columns(settings: Settings) -> None:
     for name, given in settings.data.columns.items():
         if given and name not in READ:
-            raise ValueError(
-                f"data.columns.{name} is no column that SFT reads{suggest(name, READ)}"
-            )
+            raise ValueError(f"data.columns.{name} is no column that is read{suggest(name, READ)}")
+
+
+def _check_sampling(settings: Settings, sampler: SamplingSettings, *, reference: bool) -> None:
+    name, size = sampler.section, settings.train.batch_size
+    if (part := sampler.rollout_micro_batch) and size % part:
+        raise ValueError(
+            f"{name}.rollout_micro_batch={part} does not divide train.batch_size={size}"
+        )
+    if sampler.keep_gib and (other := settings.against_keeping()):
+        raise ValueError(f"{name}.keep_gib cannot be used with {other}; remove one of them")
+    for key in settings.changed():
+        if key.startswith(("rollout.", f"{name}.max_staleness")) and not sampler.is_apart:
+            raise ValueError(f"{key} needs {name}.placement rollout_apart or disaggregated")
+        if key.startswith("reference.") and not (
+            sampler.placement == "disaggregated" and reference
+        ):
+            more = " and grpo.beta above 0" * (name == "grpo")
+            raise ValueError(f"{key} needs {name}.placement=disaggregated{more}")
 
 
 def _grpo_needs(settings: Settings) -> Needs:
     grpo, prompts = settings.grpo, settings.train.batch_size
     return Needs(
+        rows="prompts",
         sampler=grpo,
         rewards=grpo,
         reference=grpo.beta > 0,
         mini_batches=prompts // (grpo.mini_batch_size or prompts),
         passes=grpo.num_iterations,
-        loss={"beta": grpo.beta, "sequence_ratios": grpo.importance_sampling_level == "sequence"},
+        loss={
+            "kind": "grpo",
+            "beta": grpo.beta,
+            "sequence_ratios": grpo.importance_sampling_level == "sequence",
+        },
     )
 
 
@@ -60,21 +90,63 @@ def _check_grpo(settings: Settings) -> None:
             f"grpo.reward_weights has {len(grpo.reward_weights)} values "
             f"for the {len(grpo.reward)} functions of grpo.reward"
         )
-    for key in ("mini_batch_size", "rollout_micro_batch"):
-        if (size := getattr(grpo, key)) and batch_size % size:
-            raise ValueError(f"grpo.{key}={size} does not divide train.batch_size={batch_size}")
-    if grpo.keep_gib and (other := settings.against_keeping()):
-        raise ValueError(f"grpo.keep_gib cannot be used with {other}; remove one of them")
-    for key in settings.changed():
-        if key.startswith(("rollout.", "grpo.max_staleness")) and grpo.placement == "colocated":
-            raise ValueError(f"{key} needs grpo.placement rollout_apart or disaggregated")
-        if key.startswith("reference.") and not (grpo.placement == "disaggregated" and grpo.beta):
-            raise ValueError(f"{key} needs grpo.placement=disaggregated and grpo.beta above 0")
+    if (size := grpo.mini_batch_size) and batch_size % size:
+        raise ValueError(
+            f"grpo.mini_batch_size={size} does not divide train.batch_size={batch_size}"
+        )
+    if (grpo.soft_punish_cache or 0) > grpo.max_completion_length:
+        raise ValueError("grpo.soft_punish_cache is above grpo.max_completion_length")
+    by_function = grpo.multi_objective_aggregation == "normalize_then_sum"
+    for key, applies, needed in (
+        ("scale_rewards", not by_function, "grpo.multi_objective_aggregation=sum_then_normalize"),
+        (
+            "epsilon",
+            grpo.loss_type != "cispo",
+            "another grpo.loss_type; cispo has only epsilon_high",
+        ),
+        ("max_num_gen_batches", grpo.dynamic_sampling, "grpo.dynamic_sampling=true"),
+        ("soft_punish_cache", OVERLONG in grpo.reward, f"{OVERLONG} in grpo.reward"),
+    ):
+        if not applies and f"grpo.{key}" in settings.changed():
+            raise ValueError(f"grpo.{key} needs {needed}")
+    _check_sampling(settings, grpo, reference=grpo.beta > 0)
 
 
+def _dpo_needs(settings: Settings) -> Needs:
+    loss = {"kind": "dpo", "loss_type": settings.dpo.loss_type}
+    return Needs(rows="pairs", scores_ahead=True, loss=loss)
+
+
+def _check_dpo(settings: Settings) -> None:
+    dpo = settings.dpo
+    _check_columns(settings)
+    if dpo.loss_weights is not None and len(dpo.loss_weights) != len(dpo.loss_type):
+        raise ValueError(
+            f"dpo.loss_weights has {len(dpo.loss_weights)} values "
+            f"for the {len(dpo.loss_type)} types of dpo.loss_type"
+        )
+    if dpo.label_smoothing and "robust" not in dpo.loss_type:
+        raise ValueError("dpo.label_smoothing needs robust in dpo.loss_type")
+
+
+def _distill_needs(settings: Settings) -> Needs:
+    own = settings.distill
+    return Needs("prompts", own, reference=True, teacher=own.teacher, loss={"kind": "distill"})
+
+
+def _check_distill(settings: Settings) -> None:
+    if not settings.distill.teacher:
+        raise ValueError("task distill needs distill.teacher, a model's folder or hub id")
+    _check_columns(settings)
+    _check_sampling(settings, settings.distill, reference=True)
+
+
+_ROLES = ("rollout.", "reference.")
 TASKS = {
     "sft": TaskSpec(
-        ("data.pack_length", "data.assistant_only_loss"), lambda _: Needs(), _check_sft
+        ("data.pack_length", "data.assistant_only_loss"), lambda _: Needs(), _check_columns
     ),
-    "grpo": TaskSpec(("grpo.", "rollout.", "reference."), _grpo_needs, _check_grpo),
+    "grpo": TaskSpec(("grpo.", *_ROLES), _grpo_needs, _check_grpo),
+    "dpo": TaskSpec(("dpo.",), _dpo_needs, _check_dpo),
+    "distill": TaskSpec(("distill.", *_ROLES), _distill_needs, _check_distill),
 }

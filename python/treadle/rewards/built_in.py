@@ -1,4 +1,4 @@
-"""Rewards of 0 or 1 that a recipe can name. A row with no usable answer is skipped."""
+"""Rewards that a recipe can name. A row with no usable answer is skipped."""
 
 import json
 import unicodedata
@@ -149,6 +149,16 @@ def valid_json(completions: list[Any]) -> list[float]:
             return False
 
     return [float(parses(_text(each)) or parses(_said(each))) for each in completions]
+
+
+def soft_overlong_punishment(limit: int, cache: int | None) -> Callable[..., list[float]]:
+    """Falls from 0 to -1 over the last `cache` tokens before `limit`, by default a fifth."""
+    cache = cache or max(limit // 5, 1)
+
+    def punish(completion_ids: list[list[int]]) -> list[float]:
+        return [min(max((limit - cache - len(ids)) / cache, -1.0), 0.0) for ids in completion_ids]
+
+    return punish
 
 
 BUILT_IN: dict[str, Callable[..., Any]] = {

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from treadle.base.errors import InputError, brief, naming, suggest
 from treadle.data.columns import fold
-from treadle.data.sets import Dataset, Prompt
+from treadle.data.dataset import Dataset
+from treadle.data.sets import Prompt
 from treadle.model.digest import digest_of
 from treadle.model.source import Source
-from treadle.recipe.sections import RewardSettings
-from treadle.rewards.built_in import BUILT_IN
+from treadle.recipe.loading import validate_section
+from treadle.recipe.sections import OVERLONG, GrpoSettings
+from treadle.rewards.built_in import BUILT_IN, soft_overlong_punishment
 from treadle.rewards.lookup import Description, describe, find_function, loaded_module
 from treadle.rewards.process import RewardProcess
 from treadle.rewards.runners import Caller, InThisProcess, Outcome, Runner, TrainerState
@@ -58,11 +60,20 @@ class Rewards:
         *,
         columns: Sequence[str] = (),
         timeout: float = 60.0,
+        max_completion_length: int = 256,
+        soft_punish_cache: int | None = None,
     ) -> None:
         if not 0 < timeout <= 1e6:
             raise InputError(f"timeout={timeout} should be above 0, and at most 1e6 seconds")
         self._source, self._timeout = source, timeout
         self._columns = _offered([columns] if isinstance(columns, str) else columns)
+        lengths = {
+            "max_completion_length": max_completion_length,
+            "soft_punish_cache": soft_punish_cache,
+        }
+        validate_section(GrpoSettings, "grpo", lengths)
+        overlong = soft_overlong_punishment(max_completion_length, soft_punish_cache)
+        self._built_in = BUILT_IN | {OVERLONG: overlong}
         self._functions: list[_Function] = []
         self.names: list[str] = []
         if isinstance(functions, str) or callable(functions):
@@ -91,23 +102,30 @@ class Rewards:
             if process and given in apart:
                 index = apart.index(given)
                 return partial(process.call, index), process.descriptions[index]
-            if ":" not in given and given not in BUILT_IN:
+            if ":" not in given and given not in self._built_in:
                 raise InputError(
                     f"{given} is not FILE:FUNCTION, MODULE:FUNCTION or a built-in reward"
-                    f"{suggest(given, BUILT_IN)}"
+                    f"{suggest(given, self._built_in)}"
                 )
-            function = BUILT_IN.get(given) or find_function(given, {})
+            function = self._built_in.get(given) or find_function(given, {})
             return InThisProcess(function, caller).call, describe(function, loaded_module(given))
 
         return list(map(find, functions))
 
     @classmethod
     def for_run(
-        cls, settings: RewardSettings, source: Source, data: Dataset[Any], more: Dataset[Any] | None
+        cls, settings: GrpoSettings, source: Source, data: Dataset[Any], more: Dataset[Any] | None
     ) -> Self:
         """Refuses either data set if it lacks a column which some function cannot do without."""
         columns = data.columns + (more.columns if more else [])
-        rewards = cls(settings.reward, source, columns=columns, timeout=settings.reward_timeout)
+        rewards = cls(
+            settings.reward,
+            source,
+            columns=columns,
+            timeout=settings.reward_timeout,
+            max_completion_length=settings.max_completion_length,
+            soft_punish_cache=settings.soft_punish_cache,
+        )
         for prompts in (data, more) if more else ():
             for name, function in zip(rewards.names, rewards._functions, strict=True):
                 with naming(prompts.rows.name):

@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import cast
+from typing import Any, cast
 
 from treadle.base.stopping import Stop
-from treadle.engine import Example, Group, GrpoLoss, StepStats
+from treadle.engine import Loss, LossStats, StepStats
 from treadle.model.distributed import DistributedModel, Trainer
 from treadle.model.weights import Weights
 from treadle.recipe.roles import ACTOR
@@ -29,14 +29,14 @@ class Actor:
         self.steady = threading.Lock()
         """The weights do not change while another thread holds this."""
 
-    def forward_backward(self, examples: Sequence[Example]) -> None:
-        """Of a whole update."""
+    def forward_backward(self, rows: Sequence[Any], loss: Loss, **flags: bool) -> None:
         with self.timer.span("forward_backward", ACTOR):
-            self.trainer.call("forward_backward", examples, last=True)
+            self.trainer.call("forward_backward", rows, loss, **flags)
 
-    def forward_backward_grpo(self, groups: Sequence[Group], loss: GrpoLoss, **flags: bool) -> None:
-        with self.timer.span("forward_backward", ACTOR):
-            self.trainer.call("forward_backward_grpo", groups, loss, **flags)
+    def evaluate(self, rows: Sequence[Any], loss: Loss, micro_batch_tokens: int) -> LossStats:
+        """Gives up if a stop has been requested."""
+        self.stop.give_up_if_requested(0)
+        return self.model.evaluate(rows, loss, micro_batch_tokens=micro_batch_tokens)
 
     def optim_step(self, lr: float) -> StepStats:
         with self.steady, self.timer.span("optim_step", ACTOR):

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from treadle.base.errors import InputError, RankError
+from treadle.base.errors import InputError, RankError, naming
 from treadle.distributed import child
 from treadle.distributed.follower import follow
 from treadle.distributed.group import RankGroup, require_room, run_on_ranks
 from treadle.distributed.launcher import LaunchInfo, await_keys, distributed, find_launch
 from treadle.distributed.secret import new_ticket
 from treadle.model.weights import Weights
-from treadle.recipe.roles import RoleSpec, role_specs
+from treadle.recipe.roles import REFERENCE, RoleSpec, role_specs
 from treadle.recipe.schema import Recipe
 from treadle.roles.connection import WorkerSlot
 from treadle.roles.cores import Machine, cores_of
@@ -44,14 +44,22 @@ def run_on_roles(recipe: Recipe, lead: Callable[[RankGroup, Pools], None]) -> No
             lead(rank_group, pools)
 
 
-def check_layouts(recipe: Recipe, weights: Weights) -> None:
-    """Refuses a role's layout that does not fit the model, in the words of its own section."""
+def check_layouts(recipe: Recipe, weights: Weights, teacher: Weights | None) -> None:
+    """Refuses a role's layout that does not fit its model, in the words of its own section."""
     weights.process_groups(recipe.parallel.for_engine())
-    for role, layout in {spec.role: spec.layout for spec in role_specs(recipe)[1:]}.items():
+    layouts = {spec.role: spec.layout for spec in role_specs(recipe)[1:]}
+    for role, layout in layouts.items():
         try:
-            weights.process_groups(layout.for_engine())
+            (teacher if teacher and role == REFERENCE else weights).process_groups(
+                layout.for_engine()
+            )
         except InputError as error:
             raise InputError(str(error).replace("parallel.", f"{role}.")) from None
+    if teacher and REFERENCE not in layouts:
+        with naming(
+            "unless distill.placement=disaggregated, the teacher is divided as the student"
+        ):
+            teacher.process_groups(recipe.parallel.for_engine())
 
 
 @contextmanager

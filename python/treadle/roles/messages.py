@@ -43,6 +43,8 @@ class Sample:
 class Score:
     groups: bytes
     """From `engine.serialize`."""
+    method: str
+    """That of `engine.Model` which gives them back with its scores."""
     options: str
 
 
@@ -90,7 +92,6 @@ class Reply:
     end: float = 0.0
     rank_spans: list[RankSpan] = field(default_factory=list)
     groups: bytes = b""
-    logprobs: list[list[list[float]]] = field(default_factory=list)
     mapped: bool = False
 
 

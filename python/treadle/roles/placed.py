@@ -13,6 +13,7 @@ from treadle.distributed.launcher import ORPHANED, is_orphan
 from treadle.engine import Group, deserialize, serialize
 from treadle.model.distributed import DistributedModel
 from treadle.model.source import Source
+from treadle.model.teacher import teacher_weights
 from treadle.model.weights import Weights
 from treadle.recipe.roles import ACTOR, REFERENCE, ROLLOUT
 from treadle.recipe.schema import Recipe
@@ -24,7 +25,6 @@ from treadle.roles.launch import Pools
 from treadle.roles.weight_sync import WeightSender, numerics
 
 T = TypeVar("T")
-LogProbs = list[list[list[float]]]
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,19 @@ class JobId:
 class PlacedRoles:
     """For the length of a `with` block, in the thread that is to call the reward functions."""
 
-    def __init__(self, recipe: Recipe, source: Source, actor: Actor, pools: Pools) -> None:
+    def __init__(
+        self, recipe: Recipe, source: Source, teacher: Source | None, actor: Actor, pools: Pools
+    ) -> None:
         self._recipe, self._source, self._actor = recipe, source, actor
         self._rollout, self._reference = pools.get(ROLLOUT), pools.get(REFERENCE)
         self._timeline, self._step = actor.timeline, 0
         self._engine_thread: EngineThread | None = None
         self.main_thread, self._restarts = MainThreadExecutor(), list[WorkerConnection]()
-        self._scoring = {
-            "temperature": recipe.sampling.temperature,
-            "micro_batch_tokens": recipe.train.micro_batch_tokens,
-            "with_adapters": False,
-        }
+        self._teacher = teacher
+        self._method = "with_teacher_states" if teacher else "with_ref_logprobs"
+        self._scoring: dict[str, Any] = {"micro_batch_tokens": recipe.train.micro_batch_tokens}
+        if not teacher:
+            self._scoring |= {"temperature": recipe.sampling.temperature, "with_adapters": False}
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -62,7 +64,8 @@ class PlacedRoles:
                 self._reference.open(self._load_reference, len, self._restarted)
             elif self._recipe.needs.reference:
                 self._own_reference = model = self._actor.model
-                if not model.info.has_adapters:  # With LoRA, its frozen weights are the reference.
+                # With LoRA and no teacher, its frozen weights are the reference.
+                if self._teacher or not model.info.has_adapters:
                     weights = self._reference_weights()
                     self._own_reference = DistributedModel(model.rank_group, weights)
             stack.callback(self.main_thread.close)
@@ -102,16 +105,19 @@ class PlacedRoles:
             return self._rollout.submit((job.step, job.micro_batch), apart)
         return self.main_thread.submit(here)
 
-    def score(self, groups: list[Group], job: JobId) -> Callable[[], LogProbs]:
-        """A call that gives the reference's log-probs. A reference apart begins on them at once."""
+    def score(self, groups: list[Group], job: JobId) -> Callable[[], list[Group]]:
+        """A call that gives copies with the reference's scores. One apart begins at once."""
 
-        def here() -> LogProbs:
+        def here() -> list[Group]:
             with self._traced("refer_inference", "score", REFERENCE, job):
-                return self._own_reference.score_completions(groups, **self._scoring)
+                scored: list[Group] = self._own_reference.shared.call(
+                    self._method, groups, **self._scoring
+                )
+                return scored
 
-        def apart(worker: WorkerConnection) -> LogProbs:
-            request = messages.Score(serialize(groups), json.dumps(self._scoring))
-            return self._ask(worker, request, "refer_inference", job).logprobs
+        def apart(worker: WorkerConnection) -> list[Group]:
+            request = messages.Score(serialize(groups), self._method, json.dumps(self._scoring))
+            return _in_order(deserialize(self._ask(worker, request, "refer_inference", job).groups))
 
         if self._reference:
             return self._reference.submit((job.step, job.micro_batch), apart).result
@@ -153,6 +159,8 @@ class PlacedRoles:
 
     def _reference_weights(self) -> Weights:
         recipe = self._recipe
+        if self._teacher:
+            return teacher_weights(recipe, self._teacher)
         return self._source.reference_weights(dtype=recipe.model.dtype, seed=recipe.train.seed)
 
     def _load(self, worker: WorkerConnection, weights: Weights) -> None:

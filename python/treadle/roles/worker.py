@@ -65,12 +65,12 @@ class Worker:
         return Reply(groups=serialize(groups), rank_spans=self._timer.take())
 
     def _score(self, request: messages.Score) -> Reply:
-        from treadle.engine import deserialize
+        from treadle.engine import deserialize, serialize
 
         groups = deserialize(request.groups)
         with self._timer.span("score", self._rank_group.role):
-            logprobs = self._model.score_completions(groups, **json.loads(request.options))
-        return Reply(logprobs=logprobs, rank_spans=self._timer.take())
+            groups = self._model.shared.call(request.method, groups, **json.loads(request.options))
+        return Reply(groups=serialize(groups), rank_spans=self._timer.take())
 
 
 def _lead(start: Start, launch: LaunchInfo | None, reports: child.Reports) -> None:

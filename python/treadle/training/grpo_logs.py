@@ -8,6 +8,7 @@ from typing import Any
 from treadle.engine import RewardStats, StepStats
 from treadle.model.source import Source
 from treadle.recipe.sections import GrpoSettings
+from treadle.training import on_policy
 from treadle.training.stream import MicroBatch, RolloutStream
 from treadle.training.task import mean
 
@@ -44,17 +45,14 @@ def metrics(
     for micro in batch:
         for name, values in micro.scores.result().metrics.items():
             logged[_apart(name, _OWN_METRICS)] += values
-    completions = [c for micro in batch for group in micro.groups for c in group.completions]
     result: dict[str, Any] = {name: mean(values) for name, values in logged.items()}
     result |= {
         "reward": stats.mean,
         "reward_std": stats.std,
         "frac_reward_zero_std": stats.zero_std_share,
-        "entropy": mean([update.entropy for update in updates]),
         "clip_ratio/region_mean": mean([update.clip_ratio for update in updates]),
-        "completions/mean_length": mean([len(c.ids) for c in completions]),
-        "completions/clipped_ratio": mean([c.finish_reason == "length" for c in completions]),
     }
+    assert stream.rewards
     for i, (name, scores) in enumerate(
         zip(stream.rewards.names, scores_by_function(batch), strict=True)
     ):
@@ -62,7 +60,7 @@ def metrics(
         result[f"rewards/{name}/skipped"] = scores.count(None)
     if settings.beta > 0:
         result["kl"] = mean([update.kl for update in updates])
-    return result | stream.metrics(batch)
+    return result | on_policy.metrics(stream, batch, updates)
 
 
 def gap(update: StepStats) -> dict[str, Any]:
@@ -76,24 +74,29 @@ def samples(
 ) -> list[dict[str, Any]]:
     lines, rewards = [], itertools.chain(*stats.rewards)
     for micro in batch:
-        own = [
-            {
-                "prompt": prompt.content,
-                "prompt_ids": prompt.ids,
-                "completion": prompt.opened + source.completion_text(completion.ids),
-                "completion_ids": completion.ids,
-                "logprobs": completion.logprobs,
-                "finish_reason": completion.finish_reason,
-                "reward": next(rewards),
-                "advantage": completion.advantage,
-                "weight_version": group.weight_version,
-            }
-            for prompt, group in zip(micro.prompts, micro.groups, strict=True)
-            for completion in group.completions
-        ]
+        own = on_policy.samples(source, [micro])
+        completions = (completion for group in micro.groups for completion in group.completions)
+        for line, completion in zip(own, completions, strict=True):
+            line |= {"reward": next(rewards), "advantage": completion.advantage}
         for column, values in micro.scores.result().extras.items():
             name = _apart(column, {"step", *own[0]})
             for line, value in zip(own, values, strict=True):
                 line[name] = value
         lines += own
     return lines
+
+
+def mark_trained(
+    lines: list[dict[str, Any]],
+    batch: Sequence[MicroBatch],
+    chosen: Sequence[tuple[MicroBatch, int]],
+) -> None:
+    trained = set(chosen)
+    marks = (
+        (micro, place) in trained
+        for micro in batch
+        for place, group in enumerate(micro.groups)
+        for _ in group.completions
+    )
+    for line, mark in zip(lines, marks, strict=True):
+        line["treadle/trained"] = mark

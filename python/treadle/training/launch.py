@@ -15,6 +15,7 @@ from treadle.checkpoint.storage import stored_pins
 from treadle.data.splits import open_splits
 from treadle.distributed.group import RankGroup
 from treadle.model.pins import Pins
+from treadle.model.teacher import open_teacher, teacher_weights
 from treadle.recipe.loading import validate
 from treadle.recipe.schema import Recipe
 from treadle.roles.launch import Pools, check_layouts, run_on_roles
@@ -52,14 +53,17 @@ def _lead(
     source = open_source(recipe, history.settings, pins)
     if fresh := not history.resumes:
         source.check_adapters()
+    teacher = open_teacher(recipe, source)
     if overwrite:
         files = [*rows.files, *(eval_rows.files if eval_rows else [])]
-        require_inputs_elsewhere(output, [source.folder, source.adapter, *files])
+        folders = [each for own in (source, teacher) if own for each in (own.folder, own.adapter)]
+        require_inputs_elsewhere(output, [*folders, *files])
     from treadle.training.run import Run  # After the quick checks: torch takes seconds to load.
 
     _ = source.info  # A fault in the config is not the layout's.
-    check_layouts(recipe, source.weights(adapters=fresh))
-    run = Run(recipe, source, rows, eval_rows, rank_group)
+    taught_by = teacher_weights(recipe, teacher) if teacher else None
+    check_layouts(recipe, source.weights(adapters=fresh), taught_by)
+    run = Run(recipe, source, teacher, rows, eval_rows, rank_group)
     if fresh:
         source.weights().check()
         source.check_learnable(run.data.special_targets)

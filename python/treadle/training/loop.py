@@ -13,7 +13,6 @@ from treadle.telemetry.logs import RunLogs
 from treadle.telemetry.report.logs import Record
 from treadle.telemetry.timeline import CONTROLLER
 from treadle.training.health import Health, IdleError
-from treadle.training.schedule import Schedule
 from treadle.training.task import Resources, StepResult, Task, mean
 
 _SKIP_REASONS = {
@@ -27,12 +26,12 @@ class Loop:
         self,
         given: Resources,
         task: Task,
-        schedule: Schedule,
         checkpointer: Checkpointer,
         logs: RunLogs,
     ) -> None:
         self._recipe, self._actor, self._stop = given.recipe, given.actor, given.actor.stop
-        self._task, self._schedule, self._rows = task, schedule, len(given.data.rows)
+        self._task, self._schedule, self._rows = task, given.schedule, len(given.data.rows)
+        self._held_out = given.held_out
         self._checkpointer, self._state, self._logs = checkpointer, checkpointer.state, logs
         self._health = Health(has_learned=checkpointer.retention.newest is not None)
 
@@ -77,7 +76,7 @@ class Loop:
             result = self._task.step(itertools.chain([batch], batches), lr)
         ended = time.monotonic()
         self._logs.timeline.add("global_step", began, ended, step, CONTROLLER, 0)
-        state.step, state.position = step, batch.end
+        state.step, state.position = step, result.end or batch.end
         state.num_tokens += result.tokens
         return result, self._metrics(result, lr, ended - began)
 
@@ -118,14 +117,16 @@ class Loop:
         return {}
 
     def _evaluate(self, prefix: str = "") -> Record:
-        state, name = self._state, f"{prefix}eval_{self._task.metric}"
+        state, metric = self._state, self._task.metric
         with (
             self._stop.saving_on((InputError, WorkerError), 0),
             self._logs.timeline.span("evaluation", max(state.step, 1)),
         ):
-            value = self._task.evaluate(self._schedule.trainer_state(state.step, state.position))
-        note(f"after {state.step} steps: {_shown(name, value)}")
-        return {name: value}
+            values = self._task.evaluate(self._schedule.trainer_state(state.step, state.position))
+        assert self._held_out
+        self._held_out.report()
+        note(f"after {state.step} steps: {_shown(f'{prefix}eval_{metric}', values[metric])}")
+        return {f"{prefix}eval_{name}": value for name, value in values.items()}
 
     def _save(self) -> None:
         """A run that has learned nothing is not saved, and so starts over once that is mended."""

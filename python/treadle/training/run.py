@@ -1,5 +1,6 @@
 """Gives a task what it needs, and takes it through the steps that its run has left."""
 
+import itertools
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from treadle.checkpoint.history import History
 from treadle.data.rows import Rows
 from treadle.data.sets import open_dataset
 from treadle.distributed.group import RankGroup
+from treadle.model.digest import digest_of
 from treadle.model.distributed import DistributedModel, Trainer
 from treadle.model.source import Source
 from treadle.plan.fit import check_memory, keep_bytes
@@ -23,15 +25,18 @@ from treadle.roles.launch import Pools
 from treadle.roles.placed import PlacedRoles
 from treadle.telemetry.logs import RunLogs, logged_metrics
 from treadle.telemetry.report.logs import Record
+from treadle.training.distill import Distill
+from treadle.training.dpo import Dpo
 from treadle.training.grpo import Grpo
 from treadle.training.health import DivergedError
 from treadle.training.loop import Loop
+from treadle.training.reference_scores import ReferenceScores
 from treadle.training.schedule import Schedule
 from treadle.training.sft import Sft
 from treadle.training.stream import RolloutStream
 from treadle.training.task import Resources, Task
 
-TASKS: dict[str, type[Task]] = {"sft": Sft, "grpo": Grpo}
+TASKS: dict[str, type[Task]] = {"sft": Sft, "grpo": Grpo, "dpo": Dpo, "distill": Distill}
 
 
 class Run:
@@ -39,6 +44,7 @@ class Run:
         self,
         recipe: Recipe,
         source: Source,
+        teacher: Source | None,
         rows: Rows,
         held_out: Rows | None,
         rank_group: RankGroup,
@@ -48,7 +54,7 @@ class Run:
         self._output, self._task, needs = Path(recipe.output), TASKS[recipe.task], recipe.needs
         self.data = data = open_dataset(recipe, rows, source)
         self._held_out = open_dataset(recipe, held_out, source) if held_out else None
-        self._rewards = None
+        self._teacher, self._rewards = teacher, None
         if needs.rewards:
             self._rewards = Rewards.for_run(needs.rewards, source, data, self._held_out)
         if needs.sampler:
@@ -56,13 +62,13 @@ class Run:
             rank_group.expect(*data.typical_group(n, max_tokens))
         else:
             rank_group.expect(data.typical_length, data.target_share)
-        free = check_memory(recipe, source, Lengths(data.lengths, data.target_share))
+        free = check_memory(recipe, source, Lengths(data.lengths, data.target_share), teacher)
         self._keep_bytes = keep_bytes(recipe, source, free)
 
     def finish(self, history: History, pools: Pools, stop: Stop) -> Path | None:
         """Returns the last checkpoint, or None if the run was stopped."""
         recipe, code = self._recipe, self._rewards.digest if self._rewards else None
-        checkpointer = Checkpointer(recipe, history, self._source, self.data, code)
+        checkpointer = Checkpointer(recipe, history, self._source, self.data, self._teacher, code)
         state, retention = checkpointer.state, checkpointer.retention
         schedule = Schedule(recipe, self.data, state)
         unevaluated = self._unevaluated(schedule, state.step)
@@ -75,15 +81,26 @@ class Run:
             RunLogs(self._output, state.step).write_report()  # A kill may have followed the save.
             return retention.newest
 
+        scores = self._score_ahead(checkpointer, schedule) if recipe.needs.scores_ahead else None
         model, trainer = self._load(checkpointer)
         with checkpointer.recording_settings(), ExitStack() as stack:
             logs = RunLogs(self._output, state.step)
             actor = Actor(model, trainer, logs.timeline, checkpointer.stored_weights, stop)
             stream = self._open_stream(actor, pools, stack)
-            given = Resources(recipe, self._source, self.data, self._held_out, actor, stream)
+            given = Resources(
+                recipe,
+                self._source,
+                self.data,
+                self._held_out,
+                schedule,
+                actor,
+                stream,
+                self._teacher,
+                scores,
+            )
             stop.defer(model.shared.local.cancel)
             try:
-                Loop(given, self._task(given), schedule, checkpointer, logs).run(unevaluated)
+                Loop(given, self._task(given), checkpointer, logs).run(unevaluated)
             except DivergedError as error:
                 kept = f". The run resumes from step {retention.step}" * bool(retention.step)
                 raise InputError(f"{error}{kept}") from None
@@ -105,10 +122,37 @@ class Run:
     def _open_stream(self, actor: Actor, pools: Pools, stack: ExitStack) -> RolloutStream | None:
         if not self._recipe.needs.sampler:
             return None
-        assert self._rewards
-        stack.enter_context(closing(self._rewards))
-        roles = stack.enter_context(PlacedRoles(self._recipe, self._source, actor, pools))
+        if self._rewards:
+            stack.enter_context(closing(self._rewards))
+        roles = PlacedRoles(self._recipe, self._source, self._teacher, actor, pools)
+        stack.enter_context(roles)
         return RolloutStream(self._recipe, self._source, self._rewards, roles, actor)
+
+    def _score_ahead(self, checkpointer: Checkpointer, schedule: Schedule) -> ReferenceScores:
+        """Of the pairs that the remaining steps and the evaluations take."""
+        recipe, source, first = self._recipe, self._source, checkpointer.state.identity
+        dtype, seed = (
+            source.weights(dtype=recipe.model.dtype, adapters=False).dtype,
+            recipe.train.seed,
+        )
+
+        def load() -> DistributedModel:
+            if source.stands_in:
+                raise InputError(
+                    "more pairs need scoring by the model that the run began with; "
+                    "name that in model.path"
+                )
+            return DistributedModel(self._rank_group, source.weights(dtype=dtype, seed=seed))
+
+        scores = ReferenceScores(self._output, digest_of([first.model, first.adapter, dtype, seed]))
+        held_out = self._held_out
+        trained = (pair for row in schedule.rows_left() for pair in self.data.at(row))
+        steps = schedule.steps - checkpointer.state.step
+        count = min(steps * recipe.train.batch_size, len(self.data.rows))
+        count += len(held_out.rows) if held_out else 0
+        pairs = itertools.chain(trained, held_out or ())
+        scores.fill(pairs, count, load, recipe.train.micro_batch_tokens)
+        return scores
 
     def _load(self, checkpointer: Checkpointer) -> tuple[DistributedModel, Trainer]:
         settings, optimizer = self._recipe.train, self._recipe.optimizer

@@ -7,7 +7,7 @@ from typing import Any
 from treadle import engine
 from treadle.base.errors import InputError
 from treadle.checkpoint.storage import State
-from treadle.data.sets import Dataset
+from treadle.data.dataset import Dataset
 from treadle.recipe.schema import Recipe
 from treadle.rewards.runners import TrainerState
 
@@ -15,8 +15,9 @@ from treadle.rewards.runners import TrainerState
 @dataclass
 class Batch:
     rows: Sequence[int]
+    start: int
     end: int
-    """The position in the data that follows it."""
+    """Its position in the data, and the one that follows it."""
     state: TrainerState
     """As it is when the batch's step begins."""
 
@@ -61,8 +62,26 @@ class Schedule:
         for step in range(self._state.step, self.steps):
             rows, end = self._order.batch(position)
             if rows:
-                yield Batch(rows, end, self.trainer_state(step, position))
+                yield Batch(rows, position, end, self.trainer_state(step, position))
             position = end
+
+    def rows_left(self) -> Iterator[int]:
+        """Each of those that the remaining steps take, once."""
+        seen, position = bytearray(self._rows), self._state.position
+        end = position + 2 * self._rows  # A whole epoch lies before that.
+        for _ in range(self._state.step, self._recipe.train.steps or end):
+            rows, position = self._order.batch(position)
+            for row in rows:
+                if not seen[row]:
+                    seen[row] = True
+                    yield row
+            if position >= end or not rows:
+                return
+
+    def more_for(self, batch: Batch) -> Batch | None:
+        """The next rows, for the same step. None once train.epochs have ended."""
+        rows, end = self._order.batch(batch.end)
+        return Batch(rows, batch.end, end, batch.state) if rows else None
 
     def learning_rate(self, step: int) -> float:
         optimizer = self._recipe.optimizer

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from treadle.base.errors import InputError
-from treadle.data.columns import IGNORE
-from treadle.engine import Example
+from treadle.engine import Example, SftLoss
 from treadle.rewards.runners import TrainerState
 from treadle.training.schedule import Batch
-from treadle.training.task import Resources, StepResult
+from treadle.training.task import Resources, StepResult, shortest, weighted_means
 
 
 class Sft:
@@ -23,23 +22,17 @@ class Sft:
     def step(self, batches: Iterator[Batch], lr: float) -> StepResult:
         with self._actor.stop.saving_on(InputError, (batch := next(batches)).step):
             examples = [example for row in batch.rows for example in self._data.at(row)]
-        self._actor.forward_backward(examples)
-        update = self._actor.optim_step(lr)
-        by_length = sorted(examples, key=lambda example: len(example.ids))
-        probe = next((each for each in by_length if {*each.labels[1:]} - {IGNORE}), None)
+        self._actor.forward_backward(examples, SftLoss(), last=True)
+        update, probe = self._actor.optim_step(lr), shortest(examples)
         idle = None if probe else "the labels of their rows mask every token"
         metrics = {"step_target_tokens": update.target_tokens}
         return StepResult([update], update.tokens, metrics, probe, idle)
 
-    def evaluate(self, state: TrainerState) -> float | None:
+    def evaluate(self, state: TrainerState) -> dict[str, float | None]:
         assert self._held_out
-        total, count = 0.0, 0
-        for examples in _runs(self._held_out, max(self._step_tokens, self._budget)):
-            self._actor.stop.give_up_if_requested(0)
-            loss, targets = self._actor.model.evaluate(examples, micro_batch_tokens=self._budget)
-            total, count = total + loss, count + targets
-        self._held_out.report()
-        return total / count if count else None
+        runs = _runs(self._held_out, max(self._step_tokens, self._budget))
+        parts = (self._actor.evaluate(examples, SftLoss(), self._budget) for examples in runs)
+        return weighted_means((stats.target_tokens, {"loss": stats.loss}) for stats in parts)
 
 
 def _runs(examples: Iterable[Example], tokens: int) -> Iterator[list[Example]]:

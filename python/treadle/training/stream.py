@@ -11,20 +11,21 @@ from functools import partial
 from statistics import fmean
 
 from treadle.base.errors import InputError
-from treadle.data.sets import Dataset, Prompt
+from treadle.data.dataset import Dataset
+from treadle.data.sets import Prompt
 from treadle.engine import Group
 from treadle.model.source import Source
 from treadle.recipe.schema import Recipe
 from treadle.rewards.calls import Rewards, Scores
 from treadle.rewards.runners import TrainerState
 from treadle.roles.actor import Actor
-from treadle.roles.placed import JobId, LogProbs, PlacedRoles
+from treadle.roles.placed import JobId, PlacedRoles
 from treadle.roles.sampling import sampling_options
 from treadle.telemetry.timeline import REWARD
 from treadle.training.schedule import Batch
 
 
-@dataclass
+@dataclass(eq=False)
 class MicroBatch:
     job: JobId
     first: int
@@ -34,7 +35,7 @@ class MicroBatch:
     scores: Future[Scores] = field(default_factory=Future)
     groups: list[Group] = field(default_factory=list)
     """There once `scores` is."""
-    reference: Callable[[], LogProbs] | None = None
+    reference: Callable[[], list[Group]] | None = None
     staleness: int | None = None
     """In steps. It is set when the micro-batch is accepted for training."""
     dropped: int = 0
@@ -46,35 +47,53 @@ class RolloutStream:
         self,
         recipe: Recipe,
         source: Source,
-        rewards: Rewards,
+        rewards: Rewards | None,
         roles: PlacedRoles,
         actor: Actor,
     ) -> None:
         self._recipe, self._sampler, self._source = recipe, recipe.sampling, source
         self.rewards, self.roles, self._actor = rewards, roles, actor
         self._versions: list[int] = []  # Of the weights at the start of each step.
-        self._issued: dict[int, list[MicroBatch]] = {}
+        self._issued: dict[int, list[MicroBatch]] = {}  # By their position in the data.
 
-    def take(self, batches: Iterator[Batch], data: Dataset[Prompt]) -> list[MicroBatch]:
-        """The first batch, on its way. So are the next ones, as far as sampling may run ahead."""
-        first = next(batches)
+    def take(self, batch: Batch, later: Iterator[Batch], data: Dataset[Prompt]) -> list[MicroBatch]:
+        """A step's batch, on its way. So are the next ones, as far as sampling may run ahead."""
         self._versions.append(self._actor.model.version)
-        with self._actor.stop.saving_on(InputError, first.step):
-            for batch in (first, *itertools.islice(batches, self._sampler.max_staleness)):
-                if batch.step not in self._issued:
-                    prompts = [prompt for row in batch.rows for prompt in data.at(row)]
-                    self._issued[batch.step] = self.issue(prompts, batch.step, batch.state)
-        return self._issued.pop(first.step)
+        with self._actor.stop.saving_on(InputError, batch.step):
+            for each in (batch, *itertools.islice(later, self._sampler.max_staleness)):
+                self._start(each, data, 0)
+        return self._issued.pop(batch.start)
 
-    def issue(
-        self, prompts: Sequence[Prompt], step: int, state: TrainerState, first: int = 0
+    def take_more(self, batch: Batch, data: Dataset[Prompt], first: int) -> list[MicroBatch]:
+        """More rows for the same step, whose prompts are numbered from `first`."""
+        with self._actor.stop.saving_on(InputError, batch.step):
+            self._start(batch, data, first)
+        return self._issued.pop(batch.start)
+
+    def _start(self, batch: Batch, data: Dataset[Prompt], first: int) -> None:
+        if batch.start not in self._issued:
+            prompts = [prompt for row in batch.rows for prompt in data.at(row)]
+            self._issued[batch.start] = self._issue(prompts, batch.step, batch.state, first)
+
+    def evaluation(self, data: Dataset[Prompt], state: TrainerState) -> Iterator[list[MicroBatch]]:
+        """Batches of held-out prompts, sampled and rewarded. The random numbers never change."""
+        remaining, done = iter(data), 0
+        while prompts := list(itertools.islice(remaining, self._recipe.train.batch_size)):
+            self._actor.stop.give_up_if_requested(0)
+            for micro in (batch := self._issue(prompts, 0, state, done)):
+                self.roles.main_thread.until(micro.scores)
+            yield batch
+            done += len(prompts)
+
+    def _issue(
+        self, prompts: Sequence[Prompt], step: int, state: TrainerState, first: int
     ) -> list[MicroBatch]:
         """Has the prompts sampled, then rewarded and scored. Step 0 is an evaluation."""
         pieces = self._recipe.rollout.replicas * (self._sampler.streamed_pieces if step else 1)
         size = self._sampler.rollout_micro_batch or math.ceil(len(prompts) / pieces)
         batch = [
             MicroBatch(JobId(step, index), first + start, prompts[start : start + size], state)
-            for index, start in enumerate(range(0, len(prompts), size))
+            for index, start in enumerate(range(0, len(prompts), size), math.ceil(first / size))
         ]
         for micro in batch:
             self._sample(micro)
@@ -94,12 +113,9 @@ class RolloutStream:
                 self._sample(micro)
 
     def add_reference(self, micro: MicroBatch) -> None:
-        """Waits for the reference's log-probs, unless the groups have them or need none."""
+        """Waits for the reference's scores, unless the groups have them or need none."""
         if micro.reference:
-            for group, members in zip(micro.groups, micro.reference(), strict=True):
-                for completion, logprobs in zip(group.completions, members, strict=True):
-                    completion.ref_logprobs = logprobs
-            micro.reference = None
+            micro.groups, micro.reference = micro.reference(), None
 
     def metrics(self, batch: Sequence[MicroBatch]) -> dict[str, float]:
         """Of a step that has ended."""
@@ -121,12 +137,16 @@ class RolloutStream:
         sampled.add_done_callback(partial(self._pass_on, micro))
 
     def _pass_on(self, micro: MicroBatch, sampled: Future[list[Group]]) -> None:
-        if micro.job.step and self._recipe.needs.reference and not sampled.exception():
+        needs = self._recipe.needs
+        is_scored = needs.teacher or (needs.reference and micro.job.step)
+        if is_scored and not sampled.exception():
             micro.reference = self.roles.score(sampled.result(), micro.job)
         self.roles.main_thread.submit(partial(self._reward, micro, sampled), micro.scores)
 
     def _reward(self, micro: MicroBatch, sampled: Future[list[Group]]) -> Scores:
         micro.groups, job = sampled.result(), micro.job
+        if not self.rewards:
+            return Scores()
         span = self._actor.timeline.span("reward", job.step, REWARD, micro_batch=job.micro_batch)
         give_up = partial(self._actor.stop.give_up_if_requested, job.step)
         give_up()

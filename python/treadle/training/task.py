@@ -1,17 +1,20 @@
 """What a task is given, and what the loop asks of it. recipe/tasks.py says what each needs."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Protocol
 
-from treadle.data.sets import Dataset
+from treadle.data.columns import IGNORE
+from treadle.data.dataset import Dataset
 from treadle.engine import Example, StepStats
 from treadle.model.source import Source
 from treadle.recipe.schema import Recipe
 from treadle.rewards.runners import TrainerState
 from treadle.roles.actor import Actor
-from treadle.training.schedule import Batch
+from treadle.training.reference_scores import ReferenceScores
+from treadle.training.schedule import Batch, Schedule
 from treadle.training.stream import RolloutStream
 
 
@@ -21,9 +24,12 @@ class Resources:
     source: Source
     data: Dataset[Any]
     held_out: Dataset[Any] | None
+    schedule: Schedule
     actor: Actor
     stream: RolloutStream | None
     """The sampler, with any rewards and reference, if the task needs one."""
+    teacher: Source | None
+    reference_scores: ReferenceScores | None
 
 
 @dataclass
@@ -36,6 +42,8 @@ class StepResult:
     idle: str | None
     """Why the step had nothing to learn from, if so."""
     samples: list[dict[str, Any]] = field(default_factory=list)
+    end: int | None = None
+    """The position in the data that follows it, if it has taken more than its batch."""
 
 
 class Task(Protocol):
@@ -46,11 +54,28 @@ class Task(Protocol):
     def step(self, batches: Iterator[Batch], lr: float) -> StepResult:
         """Trains on the first of the run's remaining `batches`, and may begin on the next."""
 
-    def evaluate(self, state: TrainerState) -> float | None:
-        """On data.eval_path. It gives up at a stop, within about the time of a step."""
+    def evaluate(self, state: TrainerState) -> dict[str, float | None]:
+        """The means on data.eval_path, `metric` among them. A stop ends it within about a step."""
 
 
 def mean(values: Sequence[float | None]) -> float | None:
     """Of the values that exist."""
     present = [value for value in values if value is not None]
     return fmean(present) if present else None
+
+
+def shortest(examples: Iterable[Example]) -> Example | None:
+    """Of those that have a target."""
+    by_length = sorted(examples, key=lambda example: len(example.ids))
+    return next((each for each in by_length if {*each.labels[1:]} - {IGNORE}), None)
+
+
+def weighted_means(parts: Iterable[tuple[float, dict[str, float]]]) -> dict[str, float | None]:
+    """Of some figures for each part of an evaluation, which counts by its weight."""
+    sums: dict[str, float] = defaultdict(float)
+    total = 0.0
+    for weight, figures in parts:
+        total += weight
+        for name, value in figures.items():
+            sums[name] += weight * value
+    return {name: value / total if total else None for name, value in sums.items()}

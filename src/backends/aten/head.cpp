@@ -5,7 +5,7 @@
 #include <ATen/ops/searchsorted.h>
 
 #include "backends/aten/products.h"
-#include "backends/backend.h"
+#include "backends/divergence.h"
 #include "backends/reference/indices.h"
 
 namespace treadle {
@@ -110,6 +110,13 @@ void sample(const KernelCall& c) {
   c.set(2, -(p * logprobs).sum(1));
 }
 
+constexpr HeadProducts kProducts{[](const KernelCall&, const Tensor& h, const Tensor& w,
+                                    const Tensor& out) { write_product(out, h, w.t()); },
+                                 [](const KernelCall&, const Tensor& dlogits, const Tensor& w,
+                                    const Tensor& out) { write_product(out, dlogits, w); },
+                                 [](const KernelCall&, const Tensor& dlogits, const Tensor& h,
+                                    const Tensor& sum) { add_product(sum, dlogits.t(), h); }};
+
 }  // namespace
 }  // namespace aten
 
@@ -118,6 +125,7 @@ void add_aten_head_kernels(KernelTable& table) {
   table["logprob_head_grad"] = aten::logprob_head_grad;
   table["join_vocabulary"] = aten::join_vocabulary;
   table["sample"] = aten::sample;
+  add_divergence_kernels<aten::kProducts>(table);
 }
 
 }  // namespace treadle

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/pointers.h"
 #include "backends/cpu/rows.h"
+#include "backends/divergence.h"
 #include "backends/head_chunks.h"
 #include "backends/vocabulary_shares.h"
 
@@ -139,6 +140,18 @@ void sample(const KernelCall& c) {
   }
 }
 
+constexpr HeadProducts kProducts{
+    [](const KernelCall& c, const Tensor& h, const Tensor& w, const Tensor& out) {
+      c.backend.cpu().linear(floats(h), h.size(0), matrix(w), nullptr, floats(out));
+    },
+    [](const KernelCall& c, const Tensor& dlogits, const Tensor& w, const Tensor& out) {
+      c.backend.cpu().linear_input_grad(floats(dlogits), out.size(0), matrix(w), floats(out));
+    },
+    [](const KernelCall& c, const Tensor& dlogits, const Tensor& h, const Tensor& sum) {
+      c.backend.cpu().linear_weight_grad(floats(dlogits), floats(h), h.size(0), sum.size(0),
+                                         sum.size(1), floats(sum));
+    }};
+
 }  // namespace
 }  // namespace tuned
 
@@ -146,6 +159,7 @@ void add_tuned_head_kernels(KernelTable& table) {
   table["logprob_head"] = invariant(tuned::logprob_head);
   table["logprob_head_grad"] = tuned::logprob_head_grad;
   table["sample"] = invariant(tuned::sample);
+  add_divergence_kernels<tuned::kProducts>(table);
 }
 
 }  // namespace treadle

@@ -1,11 +1,10 @@
-// The head, sampling and the losses in plain ATen.
+// The head and sampling in plain ATen.
 
 #include "ops/head.h"
 
-#include "backends/backend.h"
+#include "backends/divergence.h"
 #include "backends/head_chunks.h"
 #include "backends/reference/indices.h"
-#include "ops/losses.h"
 
 namespace treadle {
 namespace {
@@ -67,53 +66,24 @@ void sample(const KernelCall& c) {
   c.set(2, -(logprobs.exp() * logprobs).sum(1));
 }
 
-// Terms are added in fp64, so that a step's loss does not depend on its micro-batches.
-Tensor total(const Tensor& terms) { return terms.sum(at::kDouble); }
-
-void cross_entropy(const KernelCall& c) {
-  c.set(0, -total(c.in[0] * c.in[1]));
-  c.set(1, -c.in[1]);
-}
-
-void policy_loss(const KernelCall& c) {
-  const auto& op = c.op<ops::PolicyLoss>();
-  const Tensor logp = c.in[0].to(at::kDouble);
-  const Tensor &weights = c.in[1], &old = c.in[2], &advantages = c.in[4], &sequences = c.in[5];
-  const auto sequence_sum = [&](const Tensor& x) {
-    return x.new_zeros(x.sizes()).index_add(0, sequences, x).index_select(0, sequences);
-  };
-  const auto pooled = [&](const Tensor& x) {
-    return op.per_sequence ? sequence_sum(x) / sequence_sum(x.new_ones(x.sizes())) : x;
-  };
-
-  const Tensor ratio = pooled(logp - at::where(old.isnan(), logp.detach(), old)).exp();
-  const Tensor clipped = (advantages > 0).logical_and(ratio > 1 + op.high) |
-                         (advantages < 0).logical_and(ratio < 1 - op.low);
-  const Tensor flat = clipped | advantages.eq(0);  // There an infinite ratio must do no harm.
-  const Tensor gain = at::where(flat, ratio.clamp(1 - op.low, 1 + op.high), ratio) * advantages;
-  Tensor terms = -weights * gain;
-  Tensor slope = pooled(at::where(flat, 0, terms));
-  Tensor kl = logp.new_zeros(logp.sizes());
-  if (op.beta != 0) {
-    const Tensor d = c.in[3] - logp;
-    kl = d.expm1() - d;
-    terms = terms + op.beta * weights * kl;
-    slope = slope - op.beta * weights * d.expm1();
-  }
-  c.set(0, total(terms));
-  c.set(1, slope);
-  c.set(2, kl);
-  c.set(3, clipped);
-}
+constexpr HeadProducts kReferenceProducts{
+    [](const KernelCall&, const Tensor& h, const Tensor& w, const Tensor& out) {
+      out.copy_(h.mm(w.type_as(h).t()));
+    },
+    [](const KernelCall&, const Tensor& dlogits, const Tensor& w, const Tensor& out) {
+      out.copy_(dlogits.mm(w.type_as(dlogits)));
+    },
+    [](const KernelCall&, const Tensor& dlogits, const Tensor& h, const Tensor& sum) {
+      sum.addmm_(dlogits.t(), h);
+    }};
 
 }  // namespace
 
 void add_reference_head_kernels(KernelTable& table) {
   table.insert({{"logprob_head", logprob_head},
                 {"logprob_head_grad", logprob_head_grad},
-                {"sample", sample},
-                {"cross_entropy", cross_entropy},
-                {"policy_loss", policy_loss}});
+                {"sample", sample}});
+  add_divergence_kernels<kReferenceProducts>(table);
 }
 
 }  // namespace treadle

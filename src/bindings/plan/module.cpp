@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "base/error.h"
+#include "models/heads.h"
 #include "models/lora.h"
 #include "plan/search.h"
 
@@ -66,7 +67,8 @@ Workload read_workload(const py::dict& from) {
           get<double>(from, "target_share"),
           get<int64_t>(from, "completions"),
           get<int64_t>(from, "completion_length"),
-          get<int64_t>(from, "micro_batch_tokens")};
+          get<int64_t>(from, "micro_batch_tokens"),
+          get<bool>(from, "stays_together")};
 }
 
 Hardware read_hardware(const py::dict& from) {
@@ -86,27 +88,40 @@ Hardware read_hardware(const py::dict& from) {
           get<int>(from, "concurrent_ranks")};
 }
 
-GrpoJob read_grpo(const py::dict& from) {
-  GrpoJob grpo;
-  read(from, "beta", grpo.loss.beta);
-  read(from, "sequence_ratios", grpo.loss.sequence_ratios);
-  read(from, "mini_batches", grpo.mini_batches);
-  read(from, "iterations", grpo.iterations);
-  read(from, "cache_bytes", grpo.waves.cache_bytes);
-  read(from, "max_sequences", grpo.waves.max_sequences);
-  read(from, "least_waves", grpo.waves.at_least);
-  read(from, "streamed_parts", grpo.streamed_parts);
-  read(from, "samples_ahead", grpo.samples_ahead);
-  if (!from["rollout"].is_none()) grpo.rollout = read_parallel(from["rollout"]);
-  if (!from["reference"].is_none()) grpo.reference = read_parallel(from["reference"]);
-  return grpo;
+SamplingJob read_sampling(const py::dict& from) {
+  SamplingJob sampling{get<bool>(from, "has_reference")};
+  if (!from["teacher"].is_none()) sampling.teacher = read_model(from["teacher"], false, false);
+  read(from, "mini_batches", sampling.mini_batches);
+  read(from, "iterations", sampling.iterations);
+  read(from, "cache_bytes", sampling.waves.cache_bytes);
+  read(from, "max_sequences", sampling.waves.max_sequences);
+  read(from, "least_waves", sampling.waves.at_least);
+  read(from, "streamed_parts", sampling.streamed_parts);
+  read(from, "samples_ahead", sampling.samples_ahead);
+  if (!from["rollout"].is_none()) sampling.rollout = read_parallel(from["rollout"]);
+  if (!from["reference"].is_none()) sampling.reference = read_parallel(from["reference"]);
+  return sampling;
+}
+
+// As far as its settings change the price of a step.
+Loss read_loss(const py::dict& from, const std::optional<SamplingJob>& sampling) {
+  const auto kind = get<std::string>(from, "kind");
+  if (kind == "dpo") return DpoLoss{.loss_type = get<std::vector<std::string>>(from, "loss_type")};
+  if (kind == "grpo") {
+    return GrpoLoss{.beta = get<double>(from, "beta"),
+                    .sequence_ratios = get<bool>(from, "sequence_ratios")};
+  }
+  if (sampling && sampling->teacher)
+    return DistillLoss{.teacher_width = head_parameter(*sampling->teacher).shape[1]};
+  return SftLoss();
 }
 
 Job read_job(const py::dict& from) {
   Job job{read_model(from["model"], true), read_workload(from["workload"]),
           get<std::string>(from, "recompute") == "full" ? Recompute::full : Recompute::none,
           read_parallel(from["parallel"])};
-  if (!from["grpo"].is_none()) job.grpo = read_grpo(from["grpo"]);
+  if (!from["sampling"].is_none()) job.sampling = read_sampling(from["sampling"]);
+  job.loss = read_loss(from["loss"], job.sampling);
   job.hardware = read_hardware(from["hardware"]);
   return job;
 }

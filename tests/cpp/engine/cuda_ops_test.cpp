@@ -111,7 +111,7 @@ void expect_same_step(const std::shared_ptr<Model>& ours, const std::shared_ptr<
   }
   const StepStats stats = trainer.optim_step(1e-2), expected = other.optim_step(1e-2);
   EXPECT_NEAR(stats.grad_norm, expected.grad_norm, tolerance * expected.grad_norm);
-  EXPECT_LE(stats.logprob_gap_max.value(), tolerance);
+  EXPECT_LE(stats.logprob_gap.value().max, tolerance);
 }
 
 TEST_F(CudaOps, ModelsSampleAndTrainAsTheReferenceDoes) {

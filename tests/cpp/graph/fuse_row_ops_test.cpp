@@ -5,7 +5,7 @@
 #include "models/heads.h"
 #include "objectives/auxiliary.h"
 #include "objectives/grpo.h"
-#include "objectives/sft.h"
+#include "objectives/loss.h"
 #include "ops/fused.h"
 #include "ops/sources.h"
 
@@ -25,8 +25,9 @@ int64_t occurrences(const Stage& stage, std::string_view op) {
 
 TEST(FuseRowOps, JoinsEveryResidualAndGateInTraining) {
   const ModelDefinition model = three_layers_of_experts();
-  Stage stage =
-      compile_training(sft_objective(model), model, Partition(model), 0, Recompute::none).stages[0];
+  Stage stage = compile_training(objective_of(training_graph(model, SftLoss())), model,
+                                 Partition(model), 0, Recompute::none)
+                    .stages[0];
   EXPECT_TRUE(fuse_row_ops(stage));
   EXPECT_EQ(occurrences(stage, "add_norm"), 6);
   EXPECT_EQ(occurrences(stage, "norm_grad_add"), 6);
@@ -52,8 +53,9 @@ TEST(FuseRowOps, KeepsWhatEachPassReceivesAndSends) {
   for (const Schedule schedule : {Schedule::one_f_one_b, Schedule::zb_h1}) {
     const Partition partition(model, {.mesh = {.pp = 3}, .schedule = schedule});
     for (int rank = 0; rank < 3; ++rank) {
-      const Stage before =
-          compile_training(sft_objective(model), model, partition, rank, Recompute::full).stages[0];
+      const Stage before = compile_training(objective_of(training_graph(model, SftLoss())), model,
+                                            partition, rank, Recompute::full)
+                               .stages[0];
       Stage after = before;
       EXPECT_TRUE(fuse_row_ops(after));
       for (const Pass pass : {Pass::forward, Pass::backward}) {

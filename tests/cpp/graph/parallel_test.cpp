@@ -7,7 +7,7 @@
 #include "batch/context_share.h"
 #include "objectives/auxiliary.h"
 #include "objectives/grpo.h"
-#include "objectives/sft.h"
+#include "objectives/loss.h"
 #include "ops/collectives.h"
 #include "ops/sources.h"
 #include "passes/combine_collectives.h"
@@ -31,8 +31,8 @@ ModelDefinition tiny_glm() {
 
 Program compile(const Parallel& parallel, int rank = 0) {
   const ModelDefinition model = tiny_glm();
-  return compile_training(sft_objective(model), model, Partition(model, parallel), rank,
-                          Recompute::none);
+  return compile_training(objective_of(training_graph(model, SftLoss())), model,
+                          Partition(model, parallel), rank, Recompute::none);
 }
 
 TEST(Compile, OneProcessHoldsNoCollective) {
@@ -170,16 +170,14 @@ TEST(DealBins, GivesEachLoadOnePlaceAndEachReplicaEquallyManyBins) {
 }
 
 TEST(Pack, BalancesByCostAndNotByTokens) {
-  const Tokens ids(101);
-  const auto row = [&](size_t length) {
-    const std::span<const int32_t> rest = std::span(ids).first(length);
-    return Tree{rest.first(1), {{rest, rest}}};
-  };
-  std::vector<Tree> trees(10, row(20));
-  trees.push_back(row(100));
-  const PackOptions options{.replicas = 2, .costs = {.token = 1, .pair = 1}};
-  EXPECT_EQ(pack(trees, 1000, Coverage::targets, options).at(0).forest.tokens.size(), 100);
-  EXPECT_EQ(pack(trees, 1000, Coverage::targets, {.replicas = 2}).at(0).forest.tokens.size(), 160);
+  Sequences rows;
+  for (int32_t id = 0; id <= 10; ++id) {
+    const Tokens ids(id < 10 ? 21 : 101, id);
+    rows.push_back({"", ids, ids});
+  }
+  const PackLayout by_pairs{.replicas = 2, .costs = {.token = 1, .pair = 1}};
+  EXPECT_EQ(pack(rows, {1000}, by_pairs).at(0).forest.tokens.size(), 100);
+  EXPECT_EQ(pack(rows, {1000}, {.replicas = 2}).at(0).forest.tokens.size(), 160);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include "models/heads.h"
 #include "objectives/auxiliary.h"
 #include "objectives/grpo.h"
-#include "objectives/sft.h"
+#include "objectives/loss.h"
 #include "ops/attention.h"
 #include "ops/losses.h"
 #include "ops/norm.h"
@@ -46,7 +46,10 @@ ModelDefinition tiny_llama() {
 }
 
 Graph sft_graph(const ModelDefinition& model, Recompute mode) {
-  return compile_training(sft_objective(model), model, Partition(model), 0, mode).stages[0].graph;
+  return compile_training(objective_of(training_graph(model, SftLoss())), model, Partition(model),
+                          0, mode)
+      .stages[0]
+      .graph;
 }
 
 TEST(Graph, RefusesInputsThatDoNotFit) {

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "batch/bins.h"
 #include "batch/packer.h"
 #include "batch/workload.h"
 #include "ops/collectives.h"
@@ -18,15 +19,15 @@ TEST(Workload, IsDealtAsThePackerDealsEqualRows) {
     std::mt19937 random(seed);
     const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
     const int rows = up_to(40), length = 1 + up_to(20), budget = up_to(100);
-    const int replicas = up_to(4), at_least = up_to(2) == 1 ? 1 : up_to(8);
+    const int replicas = up_to(4), stages = up_to(3);
     SCOPED_TRACE(seed);
-    const Tokens ids(length);
-    const std::span<const int32_t> rest = std::span(ids).subspan(1);
-    const std::vector<Tree> trees(rows, {std::span(ids).first(1), {{rest, rest}}});
+    Sequences sequences;
+    for (int32_t id = 0; id < rows; ++id)
+      sequences.push_back({"", Tokens(length, id), Tokens(length, id)});
 
     size_t count = 0, fullest = 0, busiest = 0;
     for (int replica = 0; replica < replicas; ++replica) {
-      const auto batches = pack(trees, budget, Coverage::whole, {replicas, replica, at_least});
+      const auto batches = pack(sequences, {budget, Coverage::whole}, {replicas, replica, stages});
       size_t tokens = 0;
       for (const MicroBatch& batch : batches) {
         fullest = std::max(fullest, batch.forest.tokens.size());
@@ -35,8 +36,9 @@ TEST(Workload, IsDealtAsThePackerDealsEqualRows) {
       count = batches.size();
       busiest = std::max(busiest, tokens);
     }
-    const MicroBatches assigned = estimate_micro_batches(
-        {rows, 1.0 * length, 1.0 * length, length, 1, 0, 0, budget}, replicas, at_least);
+    const MicroBatches assigned =
+        estimate_micro_batches({rows, 1.0 * length, 1.0 * length, length, 1, 0, 0, budget},
+                               replicas, least_micro_batches(stages));
     EXPECT_EQ(assigned.count, count);
     EXPECT_EQ(assigned.fullest.tokens, fullest);
     EXPECT_NEAR(assigned.mean.tokens * assigned.count, busiest, 1e-6);

@@ -1,6 +1,7 @@
 """GRPO's loss and gradients, judged by torch on the sequences laid out one by one."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tiny_models import (
     random_ids,
 )
 from treadle import _engine
+from trl import GRPOTrainer
 
 pytestmark = pytest.mark.quick
 
@@ -42,6 +44,11 @@ def disturb(groups):
             completion.logprobs = [x + shift + rng.gauss(0, 0.2) for x in completion.logprobs]
 
 
+def distinct_prefixes(groups):
+    rows = (group.prompt + c.ids for group in groups for c in group.completions)
+    return len({tuple(ids[:end]) for ids in rows for end in range(1, len(ids))})
+
+
 def direct_loss(peer, groups, settings):
     """Returns the loss, the mean KL and the share of clipped tokens."""
     low = settings.get("epsilon", 0.2)
@@ -54,17 +61,30 @@ def direct_loss(peer, groups, settings):
                 continue
             logp = peer_logprobs(peer, group.prompt + c.ids, settings.get("temperature", 1))
             logp = logp[-len(c.ids) :]
-            log_ratio = logp - (torch.tensor(c.logprobs) if c.logprobs else logp.detach())
+            sampled = torch.tensor(c.mask or [1] * len(c.ids)).bool()
+            old = torch.tensor(c.logprobs) if c.logprobs else logp.detach()
+            advantage = torch.tensor(c.advantages or [c.advantage] * len(c.ids))
+            logp, old, advantage = logp[sampled], old[sampled], advantage[sampled]
+            log_ratio = logp - old
             if settings.get("importance_sampling_level") == "sequence":
                 log_ratio = log_ratio.mean().expand_as(logp)
-            free = log_ratio.exp() * c.advantage
-            bounded = log_ratio.exp().clamp(1 - low, 1 + high) * c.advantage
-            d = torch.tensor(c.ref_logprobs) - logp if beta else torch.zeros_like(logp)
+            free = log_ratio.exp() * advantage
+            bounded = log_ratio.exp().clamp(1 - low, 1 + high) * advantage
+            d = torch.tensor(c.ref_logprobs)[sampled] - logp if beta else torch.zeros_like(logp)
             kls.append(d.exp() - d - 1)
             clipped.append(bounded < free)
-            losses.append(beta * kls[-1] - torch.minimum(free, bounded))
+            gain = torch.minimum(free, bounded)
+            if settings.get("loss_type") == "cispo":
+                cap = settings.get("epsilon_high", 5)
+                gain = log_ratio.exp().clamp(max=cap).detach() * advantage * logp
+                clipped[-1] = (log_ratio.exp() > cap) & (advantage > 0)
+            if threshold := settings.get("off_policy_mask_threshold"):
+                rows = (advantage[None], logp[None], old[None], torch.ones(1, len(logp)))
+                gain = gain * GRPOTrainer.get_off_policy_mask(*rows, threshold)[0]
+            losses.append(beta * kls[-1] - gain)
     loss = {
         "dapo": torch.cat(losses).mean(),
+        "cispo": torch.cat(losses).mean(),
         "grpo": sum(tokens.mean() for tokens in losses) / sequences,
         "dr_grpo": torch.cat(losses).sum() / (sequences * MAX_TOKENS),
     }[settings.get("loss_type", "dapo")]
@@ -102,6 +122,61 @@ def test_off_policy_loss_and_gradients(loss_type, level, budget, extra, tmp_path
     assert stats.logprob_gap_max is None
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"loss_type": "cispo"},
+        {"loss_type": "cispo", "epsilon_high": 1.1, "importance_sampling_level": "sequence"},
+        {"loss_type": "cispo", "epsilon_high": 1.2, "off_policy_mask_threshold": 0.05},
+        {"loss_type": "grpo", "off_policy_mask_threshold": 0.05, "beta": 0.1},
+    ],
+)
+@pytest.mark.parametrize("by_token", [False, True])
+def test_cispo_the_off_policy_mask_and_inputs_by_token(settings, by_token, tmp_path):
+    peer, model = make_pair("llama", tmp_path)
+    groups, rng = sampled_groups(model), random.Random(2)
+    disturb(groups)
+    for c in (c for group in groups for c in group.completions if by_token):
+        c.mask = [True, *(rng.random() < 0.6 for _ in c.ids[1:])]
+        c.advantages = [rng.gauss(0, 1) for _ in c.ids]
+    check_step(peer, model, groups, settings, micro_batch_tokens=40)
+
+
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.93])
+def test_the_tokens_of_highest_entropy_are_those_that_trl_keeps(share, tmp_path):
+    groups = sampled_groups(make_pair("llama", tmp_path)[1])
+    _engine.keep_top_entropy(groups, share)
+    completions = [c for group in groups for c in group.completions]
+    entropies = torch.tensor([[x for c in completions for x in c.entropy]])
+    alone = SimpleNamespace(pad_across_processes=lambda x, **_: x, gather=lambda x: x)
+    kept = GRPOTrainer.get_high_entropy_mask(
+        SimpleNamespace(accelerator=alone), entropies, torch.ones_like(entropies), 1 - share
+    )
+    expected = kept[0] * torch.tensor([c.advantage for c in completions for _ in c.ids])
+    assert [x for c in completions for x in c.advantages] == pytest.approx(expected.tolist())
+
+
+def test_normalize_then_sum_standardises_each_function_and_then_the_batch():
+    scores = torch.randn(2, 5, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    scores[0] *= 100
+    scores[:, 3] = 1
+    groups = [_engine.Group([1], [_engine.Completion([2])] * 4) for _ in range(5)]
+    stats = _engine.assign_advantages(
+        groups,
+        scores.flatten(1).tolist(),
+        weights=[1, 3],
+        multi_objective_aggregation="normalize_then_sum",
+    )
+    own = (scores - scores.mean(2, keepdim=True)) / (scores.std(2, keepdim=True) + 1e-4)
+    summed = (own[0] + 3 * own[1]).flatten()
+    expected = (summed - summed.mean()) / (summed.std() + 1e-4)
+    found = [c.advantage for group in groups for c in group.completions]
+    assert found == pytest.approx(expected.tolist(), abs=1e-9)
+    assert (stats.zero_std_share, stats.mean) == pytest.approx(
+        (0.2, (scores[0] + 3 * scores[1]).mean().item())
+    )
+
+
 @pytest.mark.parametrize("recompute", ["none", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_policy_gradients_and_no_gap(family, recompute, tmp_path):
@@ -109,9 +184,8 @@ def test_on_policy_gradients_and_no_gap(family, recompute, tmp_path):
     groups = sampled_groups(model, 0.6)
     stats = check_step(peer, model, groups, {"temperature": 0.6}, recompute=recompute)
     assert (stats.logprob_gap_max, stats.logprob_gap_mean) == (0, 0)
-    # Each prompt is computed once, and no sequence's last token at all.
-    lengths = [len(c.ids) - 1 for group in groups for c in group.completions]
-    assert stats.computed_tokens == sum(len(group.prompt) for group in groups) + sum(lengths)
+    # In each of the two calls a prefix is computed once, and no sequence's last token at all.
+    assert stats.computed_tokens == distinct_prefixes(groups[:1]) + distinct_prefixes(groups[1:])
 
 
 def test_completions_without_logprobs_count_as_on_policy(tmp_path):
@@ -143,10 +217,7 @@ def test_groups_without_advantage_cost_nothing_but_still_count(tmp_path):
         for completion in group.completions:
             completion.advantage = 0
     stats = check_step(peer, model, groups, {})
-    active = groups[0]
-    assert stats.computed_tokens == len(active.prompt) + sum(
-        len(c.ids) - 1 for c in active.completions
-    )
+    assert stats.computed_tokens == distinct_prefixes(groups[:1])
 
 
 def test_a_huge_gap_at_a_masked_token_changes_nothing(tmp_path):

@@ -182,7 +182,7 @@ def test_a_cancelled_step_leaves_nothing_behind(tmp_path):
         while not done.wait(0.02):
             model.cancel()
 
-    examples = examples_of([400]) * 5000
+    examples = examples_of([400] * 5000)
     thread = threading.Thread(target=keep_cancelling)
     thread.start()
     try:
@@ -205,7 +205,7 @@ def peak():
 
 model = _engine.Model.random(sys.argv[1])
 trainer = _engine.Trainer(model, micro_batch_tokens=32768)
-rows = [_engine.Example(random.choices(range(151936), k=65)) for _ in range(512)]
+rows = [_engine.Example([i, *random.choices(range(151936), k=64)]) for i in range(512)]
 before = peak()
 trainer.forward_backward(rows)
 stats = trainer.optim_step(1e-3)

@@ -51,7 +51,7 @@ def find_bottleneck(recipe: Recipe, metrics: list[Record]) -> Bottleneck:
         return Bottleneck(
             f"The roles wait for each other: the busiest works for {busiest / step:.0%} of a step "
             f"of {step:.3g} s.",
-            "Set grpo.max_staleness=1, so that sampling runs a step ahead.",
+            f"Set {sampler.section}.max_staleness=1, so that sampling runs a step ahead.",
             seconds,
         )
     remedy = _train_faster(recipe, idle) if slowest == "Training" else _remedy(recipe, slowest)
@@ -79,7 +79,7 @@ def _train_faster(recipe: Recipe, idle: float) -> str:
 
 
 def _remedy(recipe: Recipe, slowest: str) -> str:
-    sampler, apart = recipe.sampling, recipe.sampling.is_apart
+    sampler, apart, own = recipe.sampling, recipe.sampling.is_apart, recipe.sampling.section
     if slowest == "Weight sync":
         return "Raise train.batch_size to sync less often, or set model.lora to sync only adapters."
     if slowest == "Rewarding":
@@ -89,13 +89,13 @@ def _remedy(recipe: Recipe, slowest: str) -> str:
     if slowest == "The reference":
         if sampler.placement == "disaggregated":
             return "Give it more devices with reference.dp or reference.cores."
-        return "Set grpo.placement=disaggregated to give it devices of its own."
+        return f"Set {own}.placement=disaggregated to give it devices of its own."
     if apart and recipe.rollout.replicas >= _jobs(recipe):
         if (sampler.rollout_micro_batch or 1) > 1:
-            return "Lower grpo.rollout_micro_batch, so that more replicas can sample at once."
-        return "Raise rollout.cores, or lower grpo.max_completion_length."
+            return f"Lower {own}.rollout_micro_batch, so that more replicas can sample at once."
+        return f"Raise rollout.cores, or lower {own}.max_completion_length."
     if apart:
-        return "Raise rollout.replicas or rollout.cores, or lower grpo.max_completion_length."
+        return f"Raise rollout.replicas or rollout.cores, or lower {own}.max_completion_length."
     if (sampler.rollout_micro_batch or recipe.train.batch_size) < recipe.train.batch_size:
-        return "Raise grpo.rollout_micro_batch, so that more prompts are sampled at once."
-    return "Lower grpo.max_completion_length, or add devices with grpo.placement=rollout_apart."
+        return f"Raise {own}.rollout_micro_batch, so that more prompts are sampled at once."
+    return f"Lower {own}.max_completion_length, or add devices with {own}.placement=rollout_apart."

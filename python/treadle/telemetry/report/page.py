@@ -19,6 +19,9 @@ from treadle.telemetry.report.curves import Curve
 _CURVES = {
     "reward": "Reward",
     "loss": "Loss",
+    "rewards/accuracies": "Preference accuracy",
+    "rewards/margins": "Reward margin",
+    "logps/chosen": "Log-prob of the chosen answers",
     "kl": "KL",
     "entropy": "Entropy",
     "completions/mean_length": "Completion length",
