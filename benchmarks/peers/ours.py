@@ -2,11 +2,13 @@
 
 import itertools
 import sys
+import time
 from pathlib import Path
 
 import packs
 import treadle
 import workloads as w
+from treadle import engine
 from turns import Turns
 
 
@@ -72,6 +74,36 @@ def sft(turns: Turns, source: treadle.Source, steps: int) -> None:
         turns.begin()
         trainer.forward_backward(examples)
         turns.end(trainer.optim_step(w.LEARNING_RATE).target_tokens)
+
+
+def dpo(turns: Turns, source: treadle.Source, steps: int) -> None:
+    """As in a run, the reference goes first. Each step's time includes that of its pairs there."""
+    batches = [
+        [
+            treadle.Example(prompt + ids, [-100] * len(prompt) + ids)
+            for prompt, *answers in w.dpo_pairs(step)
+            for ids in answers
+        ]
+        for step in range(steps - 1)
+    ]
+    model, scored = source.load(), []
+    trainer, loss = treadle.Trainer(model), engine.DpoLoss()
+    turns.check = model.score([w.random_ids(16, 0)])[0]
+    length = w.DPO_PROMPT + w.DPO_ANSWER - 1
+    pairs = 2 * w.causal_pairs(length) - w.causal_pairs(w.DPO_PROMPT)
+    forward = w.forward_flops(source.config, 2 * length - w.DPO_PROMPT, pairs, 2 * w.DPO_ANSWER - 1)
+    turns.needs = [(4 * w.DPO_PAIRS * forward, 0), update_needs(source)]
+    for step, rows in enumerate(batches):
+        turns.begin()
+        for each in batches if step == 0 else ():  # The first turn is not counted.
+            began = time.perf_counter()
+            scored.append((model.sum_logprobs(each), time.perf_counter() - began))
+        began, (sums, seconds) = time.perf_counter(), scored[step]
+        own = [engine.Pair(*rows[i : i + 2], *sums[i : i + 2]) for i in range(0, len(rows), 2)]
+        trainer.forward_backward(own, loss)
+        targets = trainer.optim_step(w.LEARNING_RATE).target_tokens
+        turns.end(targets, seconds + time.perf_counter() - began)
+    turns.begin()
 
 
 def decode(turns: Turns, source: treadle.Source, batch: int) -> None:

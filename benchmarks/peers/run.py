@@ -22,6 +22,7 @@ WORKLOADS = {
     "grpo": (TRL, w.SMOLLM2_135M, []),
     "grpo-long": (TRL, w.SMOLLM2_135M, []),
     "sft": (TRL, w.SMOLLM2_135M, []),
+    "dpo": (TRL, w.SMOLLM2_135M, []),
     "grpo/qwen3.5": (TRL, w.QWEN3_5, []),
     "sft/qwen3.5": (TRL, w.QWEN3_5, []),
     "decode": (TRANSFORMERS | {"llama.cpp": "theirs_llama_cpp.py"}, w.SMOLLM2_135M, [1, 16, 32]),

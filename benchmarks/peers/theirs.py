@@ -131,6 +131,30 @@ def sft(turns: Turns, folder: str, steps: int) -> None:
     train_in_turns(turns, trainer, lambda: sum(counts[-parts:]))
 
 
+def dpo(turns: Turns, folder: str, steps: int) -> None:
+    """Its reference is a second model. One pair at a time is as fast as more, in less memory."""
+    import datasets
+    import trl
+
+    rows = [
+        {"prompt": w.as_text(prompt), "chosen": f" {w.as_text(a)}", "rejected": f" {w.as_text(b)}"}
+        for step in range(steps)
+        for prompt, a, b in w.dpo_pairs(step)
+    ]
+    settings = trl_settings(
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=w.DPO_PAIRS,
+        train_sampling_strategy="sequential",
+    )
+    trainer = trl.DPOTrainer(
+        model=load(folder),
+        ref_model=load(folder),
+        args=trl.DPOConfig(**settings),
+        train_dataset=datasets.Dataset.from_list(rows),
+    )
+    train_in_turns(turns, trainer, lambda: 2 * w.DPO_PAIRS * w.DPO_ANSWER)
+
+
 @torch.inference_mode()
 def decode(turns: Turns, folder: str, batch: int) -> None:
     """A bare loop over the model, without the overhead of generate()."""

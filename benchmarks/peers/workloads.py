@@ -59,6 +59,7 @@ SMALL_GLM: dict[str, Any] = {
 LEARNING_RATE = 1e-6
 GRPO_GENERATIONS, GRPO_TOKENS, GRPO_LONG_PROMPT = 8, 64, 1024
 SFT_ROWS = 8
+DPO_PAIRS, DPO_PROMPT, DPO_ANSWER = 4, 384, 64
 DECODE_PROMPT, DECODE_TOKENS = 128, 32
 
 
@@ -110,6 +111,19 @@ def sft_rows(count: int) -> list[tuple[list[int], int]]:
         min(512, max(32, round(rng.lognormvariate(math.log(128), 0.7)))) for _ in range(count)
     ]
     return [(random_ids(length, i), length // 2) for i, length in enumerate(lengths)]
+
+
+def dpo_pairs(step: int) -> list[tuple[list[int], list[int], list[int]]]:
+    """Each one's prompt and its two answers, which end in the stop token."""
+    firsts = range(3 * DPO_PAIRS * step, 3 * DPO_PAIRS * (step + 1), 3)
+    return [
+        (
+            random_ids(DPO_PROMPT, seed),
+            [*random_ids(DPO_ANSWER - 1, seed + 1), 2],
+            [*random_ids(DPO_ANSWER - 1, seed + 2), 2],
+        )
+        for seed in firsts
+    ]
 
 
 def decode_prompts(batch: int) -> list[list[int]]:
