@@ -8,7 +8,7 @@ namespace treadle {
 namespace {
 
 Tensor dequantize(const FileTensor& weight, const FileTensor& scale, const Shape& block) {
-  const Tensor values = weight.read().to(at::kFloat);
+  Tensor values = weight.read().to(at::kFloat);
   if (block.empty()) return values.mul_(scale.read().to(at::kFloat).flatten());
   const Tensor scales = scale.read().to(at::kFloat).repeat_interleave(block[1], -1);
   const int64_t rows = values.size(-2), columns = values.size(-1);

@@ -8,7 +8,7 @@
 namespace treadle {
 namespace {
 
-constexpr double kMaxPages = (1 << 30) / PagePool::kPageSlots;  // Slots are 32-bit.
+constexpr double kMaxPages = 0x1p30 / PagePool::kPageSlots;  // Slots are 32-bit.
 
 // The first key that the token at `index` sees. It is negative where that lies in the prompt.
 int64_t first_seen(int64_t index, int64_t window) {

@@ -13,6 +13,7 @@ void RouterBiases::record(const ModelDefinition& model, const TensorMap& results
 void RouterBiases::update(const Model& model) const {
   const ModelDefinition& definition = model.definition();
   std::vector<Tensor> lists;
+  lists.reserve(definition.expert_counts.size());
   for (const auto& [bias, value] : definition.expert_counts) {
     lists.push_back(counts_.contains(bias)
                         ? counts_.at(bias).to(at::kDouble)

@@ -135,3 +135,9 @@ def test_a_teacher_with_another_vocabulary_is_refused(cli, command):
     assert "id 260 is '<|other|>'" in cli.refused(name, recipe, "distill.teacher=other", *flags)
     assert "needs distill.teacher" in cli.refused(name, recipe, "distill.teacher=null", *flags)
     assert not Path("run").exists()
+
+
+def test_a_prompt_must_fit_the_teachers_positions(cli):
+    recipe = distill_recipe(teacher=GPT2 | {"n_positions": 8})
+    for flags in ([], ["--dry-run"]):
+        assert "exceed the teacher's limit of 8" in cli.refused("train", recipe, *flags)

@@ -176,6 +176,9 @@ def turn(text, role="gpt"):
         ({"instruction": "q", "input": "", "chosen": "a", "rejected": "b"}, {}),
         ({"prompt": chat("q"), "chosen": "a", "rejected": "b"}, {}),
         ({"chosen": json.dumps(chat("q", "a")), "rejected": json.dumps(chat("q", "b"))}, {}),
+        ({"messages": chat("q", "a"), "rejected_response": "b"}, {}),
+        ({"messages": chat("q", "a"), "rejected_messages": chat("q", "b")}, {}),
+        ({"messages": chat("q", "a"), "chosen": "a", "rejected": "b"}, {}),
         ({"Q": "q", "Good": "a", "Bad": "b"}, {"user": "Q", "chosen": "Good", "rejected": "Bad"}),
     ],
 )
@@ -187,10 +190,13 @@ def test_a_pair_is_the_same_in_every_dialect(row, columns):
     ("row", "message"),
     [
         ({"prompt": "q", "chosen": "a"}, "needs chosen and rejected; this one has prompt, chosen"),
-        ({"prompt": "q", "chosen": "a", "rejected": " "}, "rejected in the place of chosen.*empty"),
+        ({"prompt": "q", "chosen": "a", "rejected": " "}, "the cell rejected is empty"),
         ({"prompt": "q", "chosen": "a", "rejected": chat("q", "b")}, "both be text"),
         ({"question": "q", "chosen": "The a", "rejected": "The b"}, "data.columns.user=question"),
-        ({"chosen": "aa", "rejected": "bb"}, "begin alike"),
+        ({"Aufgabe": "q", "chosen": "The a", "rejected": "The b"}, "data.columns.user=Aufgabe"),
+        ({"prompt": None, "chosen": "The a", "rejected": "The b"}, "the cell prompt is empty"),
+        ({"messages": chat("q", "a"), "chosen": "c", "rejected": "b"}, "chosen would be lost"),
+        ({"id": "7", "chosen": "aa", "rejected": "bb"}, "begin alike"),
         ({"chosen": chat("q", "a"), "rejected": chat("r", "b")}, "the same question"),
         ({"prompt": "q", "chosen": "a", "rejected": "b", "system": "s"}, "system would be lost"),
     ],
@@ -205,6 +211,8 @@ def test_a_pair_that_is_cut_before_an_answer_is_dropped():
     assert [len(ids) for ids, _ in read(row, max_length=8)] == [7, 8]
     with pytest.raises(InputError, match="no target lies within 5 tokens"):
         read(row, max_length=5)
+    with pytest.raises(InputError, match="are the same within 8 tokens"):
+        read(FORMS["text"]("quest", "it is a", "it is b"), max_length=8)
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,29 @@ def test_dynamic_sampling_is_bounded(cli):
     cli.ok("train", dynamic([row | {"mixed": False} for row in ROWS], max_num_gen_batches=3))
     lines = read_jsonl("run/metrics.jsonl")
     assert {(x["treadle/gen_batches"], x["grad_norm"]) for x in lines} == {(3, 0)}
+    assert {x["treadle/trained_groups"] for x in lines} == {0}
+
+
+def test_rows_sampled_ahead_get_numbers_of_their_own_and_the_step_that_takes_them(cli):
+    rows = [ROWS[0] | {"mixed": row["mixed"]} for row in ROWS]
+    recipe = dynamic(rows, placement="rollout_apart", max_staleness=1)
+    Path("step.py").write_text(
+        "def step(prompts, trainer_state): return [trainer_state.global_step] * len(prompts)"
+    )
+    names = "[rewards.py:evens,step.py:step]"
+    cli.ok("train", recipe, f"grpo.reward={names}", "optimizer.lr=1e-9")
+    groups = [group for step in range(1, 5) for group in groups_of(step)]
+    assert len({str([x["completion_ids"] for x in group]) for group in groups}) == len(groups)
+    assert [x["rewards/step/mean"] for x in read_jsonl("run/metrics.jsonl")] == [0, 1, 2, 3]
+
+
+def test_dynamic_sampling_passes_over_groups_that_are_masked(cli):
+    cli.ok("train", dynamic(mask_truncated_completions=True, max_completion_length=64))
+    groups = [group for step in range(1, 5) for group in groups_of(step)]
+    trained = [group for group in groups if group[0]["treadle/trained"]]
+    assert trained
+    for group in trained:
+        assert any(x["advantage"] and x["finish_reason"] == "stop" for x in group)
 
 
 def test_each_setting_reaches_the_loss_and_placement_changes_nothing(cli):
@@ -102,6 +125,7 @@ def test_overlong_shaping_is_that_of_trl(cli):
         "grpo.max_num_gen_batches=2",
         "grpo.soft_punish_cache=2",
         "grpo.epsilon=0.1 grpo.loss_type=cispo",
+        "grpo.epsilon_high=0.28 grpo.loss_type=cispo",
         "grpo.scale_rewards=none grpo.multi_objective_aggregation=normalize_then_sum",
     ],
 )

@@ -45,8 +45,12 @@ def dry_run(recipe: Recipe, *, all_rows: bool, afresh: bool) -> None:
     # A source of random weights fetches the config and the tokenizer alone.
     outline = recipe.model.model_copy(update={"init": "random"})
     source = Source.from_settings(recipe.model_copy(update={"model": outline}), pins)
-    _check_model(recipe, source)
-    sets = {key: open_dataset(recipe, rows, source, all_rows) for key, rows in splits if rows}
+    _ = source.info
+    teacher = open_teacher(recipe, source, weights=False)
+    _check_model(recipe, source, teacher)
+    sets = {
+        key: open_dataset(recipe, rows, source, teacher, all_rows) for key, rows in splits if rows
+    }
     data = sets["data.path"]
     shown = _rows_to_show(data)
     _print(f"{recipe.task} on {source.name}")
@@ -66,11 +70,9 @@ def dry_run(recipe: Recipe, *, all_rows: bool, afresh: bool) -> None:
             _print("", *_try_rewards(rewards, prompts, recipe, source))
 
 
-def _check_model(recipe: Recipe, source: Source) -> None:
+def _check_model(recipe: Recipe, source: Source, teacher: Source | None) -> None:
     """The adapters and the layouts, as a run checks them."""
-    _ = source.info
     source.check_adapters()
-    teacher = open_teacher(recipe, source, weights=False)
     taught_by = teacher_weights(recipe, teacher, "cpu") if teacher else None
     check_layouts(recipe, source.weights(device="cpu"), taught_by)
     for remark in recipe.idle():

@@ -143,9 +143,13 @@ class Pairs(_Answered[tuple["Example", "Example"]]):
         self, form: Preference, sequences: list[Tokens]
     ) -> tuple[list[Tokens], str | None]:
         kept, remark = self._cut(sequences)
-        if all(map(_has_target, kept)):
-            return kept, remark
-        return [], self._why_dropped(next(filter(_is_marked, form), form[0]), is_cut=bool(remark))
+        if not all(map(_has_target, kept)):
+            marked = next(filter(_is_marked, form), form[0])
+            return [], self._why_dropped(marked, is_cut=bool(remark))
+        if kept[0] == kept[1]:
+            within = f" within {self._max_length} tokens (data.max_length)" if remark else ""
+            return [], f"were dropped: chosen and rejected are the same{within}"
+        return kept, remark
 
     def _items(self, read: Read) -> list[tuple["Example", "Example"]]:
         examples = _examples(read)
@@ -166,8 +170,10 @@ class Prompts(Dataset[Prompt]):
         max_tokens: int = 1,
         overlong: Literal["drop", "refuse"] = "drop",
         check_all: bool = False,
+        teacher: Source | None = None,
     ) -> None:
         self._refuse, self._room = overlong == "refuse", max_tokens
+        self._readers = {"model": source} | ({"teacher": teacher} if teacher else {})
         rows, max_length = _open(path, columns, max_length, skip_bad_rows)
         check_all |= self._refuse
         super().__init__(rows, source, max_length, check_all=check_all, any_length=self._refuse)
@@ -182,18 +188,19 @@ class Prompts(Dataset[Prompt]):
         return [Tokens(encode_prompt(form, self._source, most), [])]
 
     def _limited(self, form: Form, sequences: list[Tokens]) -> tuple[list[Tokens], str | None]:
-        length, limit = len(sequences[0].ids), self._source.info.position_limit
+        length = len(sequences[0].ids)
         if self._max_length and length > self._max_length:
             if self._refuse:
                 raise InputError(f"it is longer than data.max_length={self._max_length}")
             return [], f"were dropped: the prompt is longer than data.max_length={self._max_length}"
         self._require_room(length, f"set data.max_length={self._limit - 1} to drop such prompts")
-        if limit is not None and length + self._room > limit:
-            raise InputError(
-                f"a prompt of {length} tokens and {self._room} more "
-                f"({self._source.sampling_section}.max_completion_length or --max-tokens) "
-                f"exceed the model's limit of {limit} positions"
-            )
+        for whose, reader in self._readers.items():
+            if (limit := reader.info.position_limit) and length + self._room > limit:
+                raise InputError(
+                    f"a prompt of {length} tokens and {self._room} more "
+                    f"({self._source.sampling_section}.max_completion_length or --max-tokens) "
+                    f"exceed the {whose}'s limit of {limit} positions"
+                )
         return sequences, None
 
     def _items(self, read: Read) -> list[Prompt]:
@@ -213,13 +220,15 @@ class Prompts(Dataset[Prompt]):
 
 
 def open_dataset(
-    recipe: Recipe, rows: Rows, source: Source, check_all: bool = False
+    recipe: Recipe, rows: Rows, source: Source, teacher: Source | None, check_all: bool = False
 ) -> Dataset[Any]:
     """Of the kind that the recipe's task needs."""
     if recipe.needs.rows == "pairs":
         return Pairs(rows, source, recipe.data.max_length, check_all=check_all, any_length=False)
     if sampler := recipe.needs.sampler:
         limit, more = recipe.data.max_length, sampler.max_completion_length
-        return Prompts(rows, source, max_length=limit, max_tokens=more, check_all=check_all)
+        return Prompts(
+            rows, source, max_length=limit, max_tokens=more, check_all=check_all, teacher=teacher
+        )
     limit, only = recipe.data.cut_length, recipe.data.assistant_only_loss
     return Examples(rows, source, max_length=limit, assistant_only_loss=only, check_all=check_all)

@@ -78,7 +78,7 @@ class PlanInputs:
             return cls(recipe, source, teacher, Lengths([limit]), basis)
         with naming("data.path"):
             rows = open_rows(data, data.path, "train", Pins())
-        read = open_dataset(recipe, rows, source)
+        read = open_dataset(recipe, rows, source, teacher)
         basis = f"lengths from {len(read.lengths):,} rows of data.path"
         return cls(recipe, source, teacher, Lengths(read.lengths, read.target_share), basis)
 

@@ -3,6 +3,7 @@
 CHATS = ("messages", "conversations", "conversation")
 QUESTIONS = ("user", "instruction", "query")
 ANSWERS = ("completion", "assistant", "output", "response", "chosen")
+REJECTED = ("rejected", "rejected_response", "rejected_messages")
 PASSAGES = ("input", "context", "passage")
 SYSTEMS = ("system", "system_prompt", "system_message")
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -15,5 +16,5 @@ _OF_CHATS = ("tools", "functions", "toolconfig", "documents", "chat_template_kwa
 _OF_TURNS = ("history", "reasoning_content", "enable_thinking")
 READ = dict.fromkeys((
     *STARTS, *ANSWERS, *PASSAGES, *SYSTEMS, *MARKS, *WEIGHTS, *MEDIA,
-    *_OF_TOKENS, *_OF_CHATS, *_OF_TURNS, "rejected",
+    *_OF_TOKENS, *_OF_CHATS, *_OF_TURNS, *REJECTED,
 ))  # fmt: skip

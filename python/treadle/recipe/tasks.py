@@ -96,6 +96,11 @@ def _check_grpo(settings: Settings) -> None:
         )
     if (grpo.soft_punish_cache or 0) > grpo.max_completion_length:
         raise ValueError("grpo.soft_punish_cache is above grpo.max_completion_length")
+    if grpo.loss_type == "cispo" and grpo.epsilon_high is not None and grpo.epsilon_high < 1:
+        raise ValueError(
+            f"grpo.epsilon_high needs to be 1 or more under cispo, where it caps the ratio itself; "
+            f"write {1 + grpo.epsilon_high:g}, or leave it out"
+        )
     by_function = grpo.multi_objective_aggregation == "normalize_then_sum"
     for key, applies, needed in (
         ("scale_rewards", not by_function, "grpo.multi_objective_aggregation=sum_then_normalize"),

@@ -43,10 +43,12 @@ class Grpo:
     def step(self, batches: Iterator[Batch], lr: float) -> StepResult:
         drawn = [next(batches)]
         step, batch = drawn[0].step, self._stream.take(drawn[0], batches, self._data)
-        chosen = [(micro, place) for micro in batch for place in range(len(micro.prompts))]
+        chosen = first = [(micro, place) for micro in batch for place in range(len(micro.prompts))]
         if self._settings.dynamic_sampling:
-            chosen = self._sample_until_full(drawn, batch) or chosen
-        updates = self._roles.beside_rewards(step, lambda: self._learn(step, batch, chosen, lr))
+            chosen = self._sample_until_full(drawn, batch)
+        updates = self._roles.beside_rewards(
+            step, lambda: self._learn(step, batch, chosen or first, lr)
+        )
 
         stats = self._assign_advantages(batch)
         metrics = grpo_logs.metrics(self._settings, self._stream, batch, stats, updates)
@@ -71,15 +73,21 @@ class Grpo:
                 (micro, place)
                 for micro in batch
                 for place, group in enumerate(micro.groups)
-                if any(completion.advantage for completion in group.completions)
+                if any(map(self._teaches, group.completions))
             ][: self._batch_size]
             may_go_on = len(drawn) < self._settings.max_num_gen_batches
             if len(chosen) == self._batch_size or not may_go_on:
                 return chosen
             if not (more := self._schedule.more_for(drawn[-1])):
                 return chosen
-            batch += self._stream.take_more(more, self._data, len(drawn) * self._batch_size)
+            batch += self._stream.take_more(more, self._data, len(batch))
             drawn.append(more)
+
+    def _teaches(self, completion: engine.Completion) -> bool:
+        is_cut = completion.finish_reason == "length"
+        return bool(completion.advantage) and not (
+            is_cut and self._settings.mask_truncated_completions
+        )
 
     def _learn(
         self, step: int, batch: list[MicroBatch], chosen: _Chosen, lr: float

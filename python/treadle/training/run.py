@@ -52,8 +52,8 @@ class Run:
         """Checks the rows, the rewards and the memory. It reads no weight, and writes nothing."""
         self._recipe, self._source, self._rank_group = recipe, source, rank_group
         self._output, self._task, needs = Path(recipe.output), TASKS[recipe.task], recipe.needs
-        self.data = data = open_dataset(recipe, rows, source)
-        self._held_out = open_dataset(recipe, held_out, source) if held_out else None
+        self.data = data = open_dataset(recipe, rows, source, teacher)
+        self._held_out = open_dataset(recipe, held_out, source, teacher) if held_out else None
         self._teacher, self._rewards = teacher, None
         if needs.rewards:
             self._rewards = Rewards.for_run(needs.rewards, source, data, self._held_out)

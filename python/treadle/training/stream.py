@@ -28,10 +28,12 @@ from treadle.training.schedule import Batch
 @dataclass(eq=False)
 class MicroBatch:
     job: JobId
-    first: int
-    """The index of its first prompt in the batch."""
+    draws: tuple[int, int]
+    """Its random numbers are those of this step, and of the prompts from this index on."""
     prompts: Sequence[Prompt]
     state: TrainerState
+    settled: Future[None] = field(default_factory=Future)
+    """Done once `job` and `state` are those of the step that trains on it. Rewards wait for it."""
     scores: Future[Scores] = field(default_factory=Future)
     groups: list[Group] = field(default_factory=list)
     """There once `scores` is."""
@@ -61,41 +63,63 @@ class RolloutStream:
         self._versions.append(self._actor.model.version)
         with self._actor.stop.saving_on(InputError, batch.step):
             for each in (batch, *itertools.islice(later, self._sampler.max_staleness)):
-                self._start(each, data, 0)
-        return self._issued.pop(batch.start)
+                self._start(each, data)
+        return self.take_more(batch, data, 0)
 
     def take_more(self, batch: Batch, data: Dataset[Prompt], first: int) -> list[MicroBatch]:
-        """More rows for the same step, whose prompts are numbered from `first`."""
+        """More rows for the same step, whose micro-batches are numbered from `first`."""
         with self._actor.stop.saving_on(InputError, batch.step):
-            self._start(batch, data, first)
-        return self._issued.pop(batch.start)
+            self._start(batch, data)
+        taken = self._issued.pop(batch.start)
+        for index, micro in enumerate(taken, first):
+            if not micro.settled.done():
+                micro.job, micro.state = JobId(batch.step, index), batch.state
+                micro.settled.set_result(None)
+        return taken
 
-    def _start(self, batch: Batch, data: Dataset[Prompt], first: int) -> None:
+    def _start(self, batch: Batch, data: Dataset[Prompt]) -> None:
         if batch.start not in self._issued:
             prompts = [prompt for row in batch.rows for prompt in data.at(row)]
-            self._issued[batch.start] = self._issue(prompts, batch.step, batch.state, first)
+            # With dynamic sampling, rows that are sampled ahead may go to another step than this.
+            is_open = self._recipe.grpo.dynamic_sampling
+            draws = (1, batch.start) if is_open else (batch.step, 0)
+            issued = self._issue(prompts, batch.step, batch.state, draws, settled=not is_open)
+            self._issued[batch.start] = issued
 
     def evaluation(self, data: Dataset[Prompt], state: TrainerState) -> Iterator[list[MicroBatch]]:
         """Batches of held-out prompts, sampled and rewarded. The random numbers never change."""
         remaining, done = iter(data), 0
         while prompts := list(itertools.islice(remaining, self._recipe.train.batch_size)):
             self._actor.stop.give_up_if_requested(0)
-            for micro in (batch := self._issue(prompts, 0, state, done)):
+            for micro in (batch := self._issue(prompts, 0, state, (0, done))):
                 self.roles.main_thread.until(micro.scores)
             yield batch
             done += len(prompts)
 
     def _issue(
-        self, prompts: Sequence[Prompt], step: int, state: TrainerState, first: int
+        self,
+        prompts: Sequence[Prompt],
+        step: int,
+        state: TrainerState,
+        draws: tuple[int, int],
+        *,
+        settled: bool = True,
     ) -> list[MicroBatch]:
         """Has the prompts sampled, then rewarded and scored. Step 0 is an evaluation."""
         pieces = self._recipe.rollout.replicas * (self._sampler.streamed_pieces if step else 1)
         size = self._sampler.rollout_micro_batch or math.ceil(len(prompts) / pieces)
         batch = [
-            MicroBatch(JobId(step, index), first + start, prompts[start : start + size], state)
-            for index, start in enumerate(range(0, len(prompts), size), math.ceil(first / size))
+            MicroBatch(
+                JobId(step, index),
+                (draws[0], draws[1] + start),
+                prompts[start : start + size],
+                state,
+            )
+            for index, start in enumerate(range(0, len(prompts), size))
         ]
         for micro in batch:
+            if settled:
+                micro.settled.set_result(None)
             self._sample(micro)
         return batch
 
@@ -115,7 +139,8 @@ class RolloutStream:
     def add_reference(self, micro: MicroBatch) -> None:
         """Waits for the reference's scores, unless the groups have them or need none."""
         if micro.reference:
-            micro.groups, micro.reference = micro.reference(), None
+            with self._actor.stop.saving_on(InputError, micro.job.step):
+                micro.groups, micro.reference = micro.reference(), None
 
     def metrics(self, batch: Sequence[MicroBatch]) -> dict[str, float]:
         """Of a step that has ended."""
@@ -132,9 +157,11 @@ class RolloutStream:
     def _sample(self, micro: MicroBatch) -> None:
         sampler, step = self._sampler, micro.job.step
         n = (not step and sampler.num_generations_eval) or sampler.num_generations
-        options = sampling_options(self._source, self._recipe, n, step, micro.first)
+        options = sampling_options(self._source, self._recipe, n, *micro.draws)
         sampled = self.roles.sample([p.ids for p in micro.prompts], options, micro.job)
-        sampled.add_done_callback(partial(self._pass_on, micro))
+        sampled.add_done_callback(
+            lambda _: micro.settled.add_done_callback(lambda _: self._pass_on(micro, sampled))
+        )
 
     def _pass_on(self, micro: MicroBatch, sampled: Future[list[Group]]) -> None:
         needs = self._recipe.needs

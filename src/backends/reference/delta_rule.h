@@ -155,6 +155,7 @@ class DeltaRuleWalk {
   void walk_forest(Visit visit) const {
     const std::vector<int32_t> parents = parents_of(c_.layout);
     std::vector<Tensor> ends;
+    ends.reserve(parents.size());
     for (size_t i = 0; i < parents.size(); ++i) {
       ends.push_back(
           walk(c_.layout[i].queries, parents[i] < 0 ? zero_state() : ends[parents[i]], visit));
