@@ -12,8 +12,8 @@ add_subdirectory(hlo)
 add_subdirectory(trace)
 
 # The files of sampler/ and train/ that handle no tensor.
-set(tensor_free sampler/batcher.cpp sampler/cache_slots.cpp sampler/pages.cpp train/advantages.cpp
-                train/learning_rate.cpp)
+set(tensor_free sampler/batcher.cpp sampler/cache_slots.cpp sampler/pages.cpp
+                sampler/prefix_cache.cpp train/advantages.cpp train/learning_rate.cpp)
 target_sources(treadle_graph PRIVATE ${tensor_free})
 add_subdirectory(plan)
 

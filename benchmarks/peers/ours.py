@@ -1,13 +1,18 @@
 """treadle's side of each workload, through its public verbs and with its default settings."""
 
 import itertools
+import json
 import sys
+import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
+import clients
 import packs
 import treadle
 import workloads as w
+import yaml
 from treadle import engine
 from turns import Turns
 
@@ -61,6 +66,57 @@ def grpo(turns: Turns, source: treadle.Source, _: int, long: bool = False) -> No
 
 def grpo_long(turns: Turns, source: treadle.Source, steps: int) -> None:
     grpo(turns, source, steps, long=True)
+
+
+def tools(turns: Turns, source: treadle.Source, steps: int) -> None:
+    """A whole run. Only the length of a turn and the call that is read from it are scripted."""
+    from treadle.agents import episode, player
+    from treadle.data.forms import Message
+    from treadle.training.grpo import Grpo
+
+    turns.check = source.load().score([w.random_ids(16, 0)])[0]
+    count, own = (
+        2 * w.GRPO_GENERATIONS,
+        w.TOOL_TURNS * (w.TOOL_TOKENS + w.TOOL_REPLY) - w.TOOL_REPLY,
+    )
+    pairs = count * w.causal_pairs(w.TOOL_PROMPT + own) - (count - 2) * w.causal_pairs(
+        w.TOOL_PROMPT
+    )
+    sampled = count * w.TOOL_TURNS * w.TOOL_TOKENS
+    forward = w.forward_flops(source.config, 2 * w.TOOL_PROMPT + count * own, pairs, sampled)
+    turns.needs = [(3 * forward, 0), update_needs(source)]
+    sample, step = episode.Episode.sample, Grpo.step
+
+    def timed(task: Grpo, *arguments: Any) -> Any:
+        turns.begin()
+        result = step(task, *arguments)
+        turns.end(result.updates[0].target_tokens)
+        return result
+
+    episode.Episode.sample = lambda *given: sample(*given[:-1], w.TOOL_TOKENS)
+    player.answer_of = lambda *_: Message("assistant", calls=[w.TOOL_CALL | {"id": "a"}])
+    Grpo.step = timed
+    folder, code = Path(tempfile.mkdtemp(dir=source.folder.parent)), w.__file__
+    (folder / "rows.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in w.tool_rows(steps)))
+    grpo = {"tools": f"{code}:look_up", "reward": f"{code}:varying_reward"}
+    recipe = {
+        "task": "grpo",
+        "output": "run",
+        "model": {"path": str(source.folder)},
+        "data": {"path": "rows.jsonl"},
+        "train": {"steps": steps, "batch_size": 2},
+        "optimizer": {"lr": w.LEARNING_RATE},
+        "grpo": grpo | {"max_tool_calling_iterations": w.TOOL_TURNS - 1},
+    }
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    treadle.train(treadle.load_recipe(folder / "recipe.yaml"))
+
+
+def serve(turns: Turns, source: treadle.Source, count: int) -> None:
+    pairs = count * w.causal_pairs(w.SERVE_PROMPT)
+    turns.needs = [(w.forward_flops(source.config, count * w.SERVE_PROMPT, pairs, count), 0)]
+    turns.needs += decoding_needs(source, [w.SERVE_PROMPT] * count, 1, w.SERVE_TOKENS - 1)
+    clients.take_turns(turns, [sys.executable, "-m", "treadle", "serve", str(source.folder)], count)
 
 
 def sft(turns: Turns, source: treadle.Source, steps: int) -> None:

@@ -21,11 +21,13 @@ TRL, TRANSFORMERS = {"TRL": "theirs.py"}, {"transformers": "theirs.py"}
 WORKLOADS = {
     "grpo": (TRL, w.SMOLLM2_135M, []),
     "grpo-long": (TRL, w.SMOLLM2_135M, []),
+    "tools": (TRL, w.SMOLLM2_135M, []),
     "sft": (TRL, w.SMOLLM2_135M, []),
     "dpo": (TRL, w.SMOLLM2_135M, []),
     "grpo/qwen3.5": (TRL, w.QWEN3_5, []),
     "sft/qwen3.5": (TRL, w.QWEN3_5, []),
     "decode": (TRANSFORMERS | {"llama.cpp": "theirs_llama_cpp.py"}, w.SMOLLM2_135M, [1, 16, 32]),
+    "serve": ({"llama.cpp's server": "theirs_llama_server.py"}, w.SMOLLM2_135M, [16]),
     "glm": (TRANSFORMERS, w.SMALL_GLM, [1024, 2048, 4096]),
 }
 TABLES = {"gemm": gemm.print_table, "scaling": scaling.print_table}

@@ -89,6 +89,42 @@ def grpo_long(turns: Turns, folder: str, steps: int) -> None:
     grpo(turns, folder, steps, long=True)
 
 
+def tools(turns: Turns, folder: str, steps: int) -> None:
+    """It samples in one batch, and trains in parts, to fit. Its parser is scripted."""
+    import datasets
+    import trl
+
+    tokenizer, count = transformers.AutoTokenizer.from_pretrained(folder), 2 * w.GRPO_GENERATIONS
+    tokenizer.response_template, tokenizer.padding_side = {}, "left"
+    call = {"role": "assistant", "content": "", "tool_calls": [w.TOOL_CALL]}
+    mock.patch("trl.trainer.grpo_trainer.parse_response", lambda *_, **__: dict(call)).start()
+    settings = trl_settings(
+        per_device_train_batch_size=WIDE_MICRO_BATCH,
+        gradient_accumulation_steps=count // WIDE_MICRO_BATCH,
+        num_generations=w.GRPO_GENERATIONS,
+        max_completion_length=256,
+        generation_kwargs={"max_new_tokens": w.TOOL_TOKENS},
+        max_tool_calling_iterations=w.TOOL_TURNS - 1,
+        beta=0.0,
+    )
+    counts = []
+
+    class Counting(trl.GRPOTrainer):
+        def compute_loss(self, model: Any, inputs: Any, *more: Any, **named: Any) -> Any:
+            counts.append(int((inputs["completion_mask"] * inputs["tool_mask"]).sum()))
+            return super().compute_loss(model, inputs, *more, **named)
+
+    trainer = Counting(
+        model=load(folder),
+        processing_class=tokenizer,
+        reward_funcs=w.varying_reward,
+        tools=[w.look_up],
+        args=trl.GRPOConfig(**settings),
+        train_dataset=datasets.Dataset.from_list(w.tool_rows(steps)),
+    )
+    train_in_turns(turns, trainer, lambda: sum(counts[-count // WIDE_MICRO_BATCH :]))
+
+
 def sft(turns: Turns, folder: str, steps: int) -> None:
     """Steps of three packs of 512, a little more than treadle's eight rows.
 

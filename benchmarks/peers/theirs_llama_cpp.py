@@ -1,44 +1,15 @@
 """llama.cpp's side of `decode`, with weights and KV cache in fp32, through its C interface."""
 
-import json
 import os
 import sys
 import time
 from pathlib import Path
 
-import gguf
 import llama_cpp as ll
 import numpy as np
 import workloads as w
-from safetensors.numpy import load_file
+from to_gguf import convert
 from turns import Turns
-
-
-def convert(folder: Path, path: Path) -> None:
-    config = json.loads((folder / "config.json").read_text())
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    out = gguf.GGUFWriter(path, "llama")
-    out.add_block_count(config["num_hidden_layers"])
-    out.add_context_length(config["max_position_embeddings"])
-    out.add_embedding_length(config["hidden_size"])
-    out.add_feed_forward_length(config["intermediate_size"])
-    out.add_head_count(heads)
-    out.add_head_count_kv(kv_heads)
-    out.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    out.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
-    out.add_vocab_size(config["vocab_size"])
-    out.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
-            # Its rope turns neighbouring channels, where transformers' turns a head's two halves.
-            halves = tensor.reshape(count, 2, -1, tensor.shape[1])
-            tensor = halves.transpose(0, 2, 1, 3).reshape(tensor.shape)
-        out.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
 
 
 class Decoder:
@@ -74,9 +45,7 @@ class Decoder:
 
 
 def decode(turns: Turns, folder: Path, batch: int) -> None:
-    if not (path := folder / "model.gguf").exists():
-        convert(folder, path)
-    decoder = Decoder(path, batch)
+    decoder = Decoder(convert(folder), batch)
     while True:
         turns.begin()
         decoder.clear()

@@ -30,8 +30,8 @@ class Turn:
     """For each phase of the step, the least FLOPs that it does and bytes that it reads."""
 
 
-def peak_bytes() -> int:
-    found = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+def peak_bytes(process: int | str = "self") -> int:
+    found = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
     return int(found[0]) * 1024
 
 
@@ -44,6 +44,8 @@ class Turns:
         self.check: list[float] = []
         self.needs: list[tuple[float, float]] = []
         self._began = 0.0
+        self.process: int | str = "self"
+        """The one whose memory counts."""
 
     def begin(self) -> None:
         """Waits for its turn, and exits when there is none left."""
@@ -54,7 +56,10 @@ class Turns:
 
     def end(self, work: float, seconds: float | None = None) -> None:
         seconds = time.perf_counter() - self._began if seconds is None else seconds
-        print(json.dumps([seconds, work, peak_bytes(), self.check, self.needs]), file=self._replies)
+        print(
+            json.dumps([seconds, work, peak_bytes(self.process), self.check, self.needs]),
+            file=self._replies,
+        )
 
 
 class Contender:

@@ -61,6 +61,14 @@ GRPO_GENERATIONS, GRPO_TOKENS, GRPO_LONG_PROMPT = 8, 64, 1024
 SFT_ROWS = 8
 DPO_PAIRS, DPO_PROMPT, DPO_ANSWER = 4, 384, 64
 DECODE_PROMPT, DECODE_TOKENS = 128, 32
+SERVE_PROMPT, SERVE_TOKENS = 32, 128
+TOOL_PROMPT, TOOL_TURNS, TOOL_TOKENS, TOOL_REPLY = 256, 4, 24, 32
+TOOL_CALL = {"type": "function", "function": {"name": "look_up", "arguments": {}}}
+_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for m in messages %}{{ m.content }} {% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call> {% endfor %}</s> {% endfor %}"
+)
 
 
 def function_of(workload: str) -> str:
@@ -78,12 +86,17 @@ def write_model(config: dict[str, Any], folder: Path) -> None:
     torch.manual_seed(0)
     settings = transformers.AutoConfig.for_model(**config)
     transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(folder)
-    words = tokenizers.models.WordLevel({f"t{i}": i for i in range(config["vocab_size"])}, "t0")
+    words = tokenizers.models.WordLevel(
+        {as_text([i]): i for i in range(config["vocab_size"])}, "t0"
+    )
     tokenizer = tokenizers.Tokenizer(words)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="t2", pad_token="t1"
+        tokenizer_object=tokenizer, eos_token="</s>", pad_token="<pad>", chat_template=_TEMPLATE
     ).save_pretrained(folder)
+    ids = random_ids(1000, 0, config["vocab_size"])
+    if transformers.AutoTokenizer.from_pretrained(folder).encode(as_text(ids)) != ids:
+        raise RuntimeError("a peer that takes text would get other ids")
 
 
 def random_ids(length: int, seed: int, vocab_size: int = SMOLLM2_135M["vocab_size"]) -> list[int]:
@@ -91,7 +104,8 @@ def random_ids(length: int, seed: int, vocab_size: int = SMOLLM2_135M["vocab_siz
 
 
 def as_text(ids: list[int]) -> str:
-    return " ".join(f"t{i}" for i in ids)
+    """A special token is found within a word too, so none may be the start of another."""
+    return " ".join({1: "<pad>", 2: "</s>"}.get(i, f"t{i}") for i in ids)
 
 
 def grpo_prompts(step: int, long: bool) -> list[list[int]]:
@@ -102,6 +116,16 @@ def grpo_prompts(step: int, long: bool) -> list[list[int]]:
 
 def varying_reward(completion_ids: list[list[int]], **_: object) -> list[float]:
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
+
+
+def look_up() -> str:
+    """The tool of `tools`. The template adds two tokens to its reply."""
+    return as_text(random.choices(range(300, 40000), k=TOOL_REPLY - 2))
+
+
+def tool_rows(steps: int) -> list[dict[str, Any]]:
+    texts = (as_text(random_ids(TOOL_PROMPT - 2, seed)) for seed in range(2 * steps))
+    return [{"prompt": [{"role": "user", "content": text}]} for text in texts]
 
 
 def sft_rows(count: int) -> list[tuple[list[int], int]]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 __all__ = [
     "Cancelled", "Completion", "Example", "Examples", "Group", "GrpoLoss", "InputError", "Model",
     "Prompts", "RankError", "Rewards", "Source", "Trainer", "assign_advantages", "evaluate",
-    "learning_rate", "load_recipe", "train",
+    "learning_rate", "load_recipe", "tool_schema", "train",
 ]  # fmt: skip
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from treadle.model.source import Source
     from treadle.recipe.loading import load_recipe
     from treadle.rewards.calls import Rewards
+    from treadle.rewards.tool_schema import tool_schema
     from treadle.training.launch import train
 else:
     _HOMES = {
@@ -37,6 +38,7 @@ else:
         "Source": "model.source",
         "load_recipe": "recipe.loading",
         "Rewards": "rewards.calls",
+        "tool_schema": "rewards.tool_schema",
         "train": "training.launch",
     }
 

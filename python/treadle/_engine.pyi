@@ -179,6 +179,7 @@ class Model:
         temperature: float = 1.0,
         top_k: int = 0,
         top_p: float = 1.0,
+        min_p: float = 0.0,
         stop_tokens: Sequence[int] = (),
         seed: int = 0,
         step: int = 0,
@@ -193,6 +194,17 @@ class Model:
         Prompt i gets `Group.index` first_index + i. A sample's randomness depends on seed, step,
         that index and its place in the group. Temperature 0 is greedy.
         """
+    def sampler(
+        self,
+        *,
+        micro_batch_tokens: int = 4096,
+        max_sequences: int = 256,
+        cache_bytes: int | None = None,
+        record_routing: bool = False,
+        top_tokens: int = 0,
+        keep: Sequence[int] | None = None,
+    ) -> Sampler:
+        """`keep` counts the prompts, their tokens and the later ones, for a trainer to reuse."""
     def save(
         self, folder: _Path, *, dtype: _StoredDType | None = None, shard_bytes: int = 5_000_000_000
     ) -> None:
@@ -216,6 +228,17 @@ class Rollout:
     def __next__(self) -> Group: ...
 
 @final
+class Sampler:
+    def advance(
+        self, submitted: Sequence[tuple[int, dict[str, Any]]], aborted: Sequence[int]
+    ) -> list[tuple[int, int, float, float, str, list[tuple[int, float]], list[int]]]:
+        """Takes requests by their ids, and runs one pass.
+
+        A draw is its request's id, the token, its log-prob, the entropy, any finish reason, the top
+        tokens and, with the last one, the routing.
+        """
+
+@final
 class Completion:
     ids: list[int]
     logprobs: list[float]
@@ -229,6 +252,8 @@ class Completion:
     """0 for a token that was not sampled, and so gets no loss. If empty, all were."""
     advantages: list[float]
     """One for each token, in place of `advantage`."""
+    episode_tokens: int
+    """If it is one of an episode's paths: the sampled tokens of all of them."""
 
     def __init__(
         self,

@@ -13,6 +13,8 @@ from treadle.base.errors import InputError, RankError, printable, suggest
 COMMANDS = {
     "train": ("treadle.commands.train", "run a recipe, or resume its run"),
     "generate": ("treadle.commands.generate", "sample completions of prompts"),
+    "serve": ("treadle.commands.serve", "answer requests as OpenAI's API does"),
+    "chat": ("treadle.commands.chat", "talk to a model in the terminal"),
     "score": ("treadle.commands.score", "write the log-probability of every token"),
     "plan": ("treadle.commands.plan", "predict a recipe's memory and speed, and find layouts"),
     "export": ("treadle.commands.export", "write a checkpoint as a Hugging Face folder"),

@@ -50,6 +50,8 @@ struct Completion {
   std::vector<float> advantages;  // In place of `advantage`.
   // The hidden state from which a teacher predicts each token, one after another.
   std::vector<float> teacher_states;
+  // If it is one of an episode's several paths: the sampled tokens of all of them.
+  int64_t episode_tokens = 0;
 
   bool is_sampled(size_t index) const { return mask.empty() || mask[index] != 0; }
 
@@ -57,7 +59,8 @@ struct Completion {
   static constexpr std::tuple kFields{
       &Completion::ids,           &Completion::logprobs,   &Completion::entropy,
       &Completion::finish_reason, &Completion::advantage,  &Completion::ref_logprobs,
-      &Completion::mask,          &Completion::advantages, &Completion::teacher_states};
+      &Completion::mask,          &Completion::advantages, &Completion::teacher_states,
+      &Completion::episode_tokens};
 };
 
 struct Group {

@@ -79,6 +79,7 @@ void bind_rows(py::module_& m);
 void bind_parallel(py::module_& m);
 void bind_model(py::module_& m);
 void bind_weight_sync(py::class_<SharedModel, std::shared_ptr<SharedModel>>& model);
+void bind_sampling(py::module_& m, py::class_<SharedModel, std::shared_ptr<SharedModel>>& model);
 void bind_losses(py::module_& m);
 void bind_trainer(py::module_& m);
 void bind_serial_form(py::module_& m);

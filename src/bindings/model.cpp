@@ -1,4 +1,4 @@
-// Loading, scoring, sampling and saving.
+// Loading, scoring and saving.
 
 #include <numeric>
 
@@ -6,17 +6,11 @@
 #include "checkpoint/twin_rows.h"
 #include "engine/score.h"
 #include "models/heads.h"
-#include "sampler/rollout.h"
 
 namespace treadle::bindings {
 namespace {
 
 using ModelPtr = std::shared_ptr<SharedModel>;
-
-struct SharedRollout {
-  ModelPtr model;
-  Rollout rollout;
-};
 
 LoadOptions make_tuning(const std::optional<LoraOptions>& lora, const std::optional<Path>& adapter,
                         double mtp_loss_weight, double indexer_loss_weight,
@@ -129,27 +123,6 @@ std::vector<double> sum_logprobs(SharedModel& self, const std::vector<Example>& 
   });
 }
 
-SharedRollout sample(const ModelPtr& self, std::vector<Tokens> prompts, int64_t n,
-                     int64_t max_tokens, double temperature, int64_t top_k, double top_p,
-                     Tokens stop_tokens, uint64_t seed, uint64_t step, int64_t first_index,
-                     int64_t micro_batch_tokens, int64_t max_sequences,
-                     std::optional<int64_t> cache_bytes, bool record_routing) {
-  const SamplingOptions options{n,
-                                max_tokens,
-                                temperature,
-                                top_k,
-                                top_p,
-                                std::move(stop_tokens),
-                                seed,
-                                step,
-                                first_index,
-                                micro_batch_tokens,
-                                max_sequences,
-                                cache_bytes,
-                                record_routing};
-  return {self, self->run([&] { return Rollout(self->model, std::move(prompts), options); })};
-}
-
 void save(SharedModel& self, const Path& folder, const std::optional<std::string>& dtype,
           int64_t shard_bytes) {
   self.run([&] { self.model->save(folder, {dtype.value_or(""), shard_bytes}); });
@@ -197,24 +170,10 @@ void bind_model(py::module_& m) {
       },
       "config"_a, "tuning"_a = py::none());
 
-  py::class_<SharedRollout>(m, "Rollout")
-      .def_property_readonly(
-          "_decode_seconds",
-          [](const SharedRollout& self) { return self.rollout.decode_seconds(); })
-      .def_property_readonly(
-          "_replayed_steps",
-          [](const SharedRollout& self) { return self.rollout.replayed_steps(); })
-      .def("__iter__", [](const py::object& self) { return self; })
-      .def("__next__", [](SharedRollout& self) {
-        std::optional<Group> group = self.model->run([&] { return self.rollout.next(); });
-        if (!group) throw py::stop_iteration();
-        return std::move(*group);
-      });
-
-  const SamplingOptions defaults;
-  const auto budget = "micro_batch_tokens"_a = defaults.micro_batch_tokens;
+  const auto budget = "micro_batch_tokens"_a = ScoreOptions().micro_batch_tokens;
   py::class_<SharedModel, ModelPtr> model(m, "Model");
   bind_weight_sync(model);
+  bind_sampling(m, model);
   model
       .def_static("load", &load, "folder"_a, "config"_a, py::kw_only(), "seed"_a = 0,
                   "dtype"_a = "float32", "device"_a = "cpu", "kernels"_a = "auto",
@@ -240,12 +199,6 @@ void bind_model(py::module_& m) {
             self.run([&] { self.model->load_teacher_head(folder, Config::parse(config)); });
           },
           "folder"_a, "config"_a)
-      .def("sample", &sample, "prompts"_a, py::kw_only(), "n"_a = defaults.n,
-           "max_tokens"_a = defaults.max_tokens, "temperature"_a = defaults.temperature,
-           "top_k"_a = defaults.top_k, "top_p"_a = defaults.top_p, "stop_tokens"_a = py::tuple(),
-           "seed"_a = 0, "step"_a = 0, "first_index"_a = 0, budget,
-           "max_sequences"_a = defaults.max_sequences, "cache_bytes"_a = defaults.cache_bytes,
-           "record_routing"_a = false)
       .def("save", &save, "folder"_a, py::kw_only(), "dtype"_a = py::none(),
            "shard_bytes"_a = SaveOptions().shard_bytes)
       .def(

@@ -54,6 +54,7 @@ void bind_completion(py::module_& m) {
            "ref_logprobs"_a = py::tuple(), "finish_reason"_a = "stop", "mask"_a = py::none(),
            "advantages"_a = py::none())
       .def_readwrite("advantage", &Completion::advantage)
+      .def_readwrite("episode_tokens", &Completion::episode_tokens)
       .def_property(
           "finish_reason",
           [](const Completion& c) {

@@ -81,14 +81,12 @@ bool KeptActivations::feed_trainer(int64_t revision, std::span<RankBatch> batche
 }
 
 Recorder::Recorder(const std::weak_ptr<KeptActivations>& kept, int64_t revision,
-                   std::span<const Tokens> prompts, double drawn_each)
-    : kept_(kept.lock()), most_drawn_(drawn_each * prompts.size()) {
-  if (!kept_ || prompts.empty()) return;
+                   const Extent& extent)
+    : kept_(kept.lock()), most_drawn_(extent.most_drawn) {
+  if (!kept_ || extent.prompts == 0) return;
   if (std::exchange(kept_->revision_, revision) != revision) kept_->clear();
-  int64_t prompt_tokens = 0;
-  for (const Tokens& prompt : prompts) prompt_tokens += std::ssize(prompt);
   const auto room_for = [&](int64_t drawn) {
-    return Tape::Extent{prompt_tokens + drawn, std::ssize(prompts) + drawn};
+    return Tape::Extent{extent.prompt_tokens + drawn, extent.prompts + drawn};
   };
   const double budget = kept_->budget_bytes_, fixed = bytes_of(kept_->nodes_, room_for(0));
   const double affordable =

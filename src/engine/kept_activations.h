@@ -67,10 +67,14 @@ class KeptActivations {
 // A rollout's side of that. It does nothing if no trainer wants a tape, or one is unlikely to fit.
 class Recorder {
  public:
+  struct Extent {
+    int64_t prompts = 0;
+    int64_t prompt_tokens = 0;
+    double most_drawn = 0;  // The tokens that come after all of them.
+  };
+
   Recorder() = default;
-  // After each prompt come `drawn_each` tokens at most.
-  Recorder(const std::weak_ptr<KeptActivations>& kept, int64_t revision,
-           std::span<const Tokens> prompts, double drawn_each);
+  Recorder(const std::weak_ptr<KeptActivations>& kept, int64_t revision, const Extent& extent);
 
   // What the rollout's graph is to write; null for nothing.
   const KeptNodes* nodes() const { return tape_ ? &kept_->nodes_ : nullptr; }

@@ -12,6 +12,12 @@ namespace treadle {
 
 class KeptActivations;
 
+// Something that stays with a model between its methods, and holds memory that they may need.
+struct Resident {
+  virtual ~Resident() = default;
+  virtual void release() = 0;
+};
+
 // One method at a time may use a model; only `cancel` is for other threads.
 //
 // On several ranks, each of them calls every method, with the same arguments, and gets the whole
@@ -64,9 +70,15 @@ class Model {
   std::optional<std::set<int64_t>> missing_buckets;
   // Where sampling keeps its activations, as long as a trainer wants them.
   std::weak_ptr<KeptActivations> kept;
+  // Its last sampler; see Sampler::of.
+  std::shared_ptr<Resident> sampler;
   // While it is set, methods throw Cancelled.
   std::atomic<bool> cancel = false;
 
+  // Before activations take its place.
+  void release_cache() const {
+    if (sampler) sampler->release();
+  }
   // Throws InputError while weights are being replaced.
   void require_whole() const;
   // Throws InputError, naming `what`, unless every id is in the vocabulary.

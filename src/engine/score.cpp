@@ -55,6 +55,7 @@ TargetValues by_target(Model& model, Graph graph, const char* name,
 void run_forward(Model& model, Graph graph, std::span<const RankBatch> batches,
                  const std::function<void(const RankBatch&, const TensorMap&)>& take) {
   const RankPlacement& placement = model.placement();
+  model.release_cache();
   Runner runner(compile_scoring(std::move(graph), placement.partition, placement.rank).stages,
                 model.run_context());
   while (!batches.empty()) {

@@ -67,15 +67,21 @@ Graph teaching_graph(const ModelDefinition& model) {
   return graph;
 }
 
-Graph sampling_graph(const ModelDefinition& model, const ops::Sample& sample) {
+Graph sampling_graph(const ModelDefinition& model, int64_t top_tokens) {
   Graph graph = model.graph;
   Value logits =
       graph.add(ops::Linear(/*widens=*/true), {scored_rows(graph, model.hidden), model.head});
   if (model.logit_cap != 0) logits = graph.add(ops::SoftCap(model.logit_cap), {logits});
+  const Value rows = add_target_input(graph, inputs::kTargetRows, DType::i32);
+  const Type rules(DType::f64, {Dim::symbol(symbols::kRows), ops::Sample::kRuleWidth});
   const Values drawn =
-      graph.add_all(sample, {logits, add_target_input(graph, inputs::kTargetRows, DType::i32),
-                             add_target_input(graph, "uniforms", DType::f64)});
+      graph.add_all(ops::Sample(), {logits, rows, add_target_input(graph, "uniforms", DType::f64),
+                                    graph.add(ops::Input("rules", rules))});
   graph.results() = {{"tokens", drawn[0]}, {"logprobs", drawn[1]}, {"entropy", drawn[2]}};
+  if (top_tokens > 0) {
+    const Values top = graph.add_all(ops::TopTokens(top_tokens), {logits, rows, drawn[0]});
+    graph.results().insert({{"top_ids", top[0]}, {"top_margins", top[1]}});
+  }
   return graph;
 }
 

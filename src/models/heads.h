@@ -29,7 +29,8 @@ Graph scoring_graph(const ModelDefinition& model, double temperature, bool with_
 // Its result "states" has add_target_states in fp32: a teacher's side of distillation.
 Graph teaching_graph(const ModelDefinition& model);
 
-// Appends sampling, with the input "uniforms"; its results are "tokens", "logprobs" and "entropy".
-Graph sampling_graph(const ModelDefinition& model, const ops::Sample& sample);
+// Appends sampling, with the inputs "uniforms" and "rules"; its results are "tokens", "logprobs"
+// and "entropy", and with `top_tokens` "top_ids" and "top_margins".
+Graph sampling_graph(const ModelDefinition& model, int64_t top_tokens = 0);
 
 }  // namespace treadle

@@ -40,7 +40,7 @@ LossGraph GrpoLoss::graph(const ModelDefinition& model) const {
 }
 
 LossInputs GrpoLoss::inputs(std::span<const Group> groups) const {
-  double targets = 0;
+  double targets = 0, completions = 0;
   const auto describe = [&](const Group& group, const Completion& completion, Sequence& own) {
     const auto feed = [&](const char* input, const char* list, const std::vector<float>& values) {
       require_one_each(values, completion.ids.size(), list, own);
@@ -50,7 +50,13 @@ LossInputs GrpoLoss::inputs(std::span<const Group> groups) const {
       return std::vector(completion.ids.size(), static_cast<float>(value));
     };
     const auto count = static_cast<double>(own.targets());
-    feed("weights", "weights", all(loss_type == LossType::grpo ? 1 / std::max(count, 1.0) : 1));
+    // The paths of an episode count as one completion.
+    const auto whole = static_cast<double>(completion.episode_tokens);
+    const double masked = static_cast<double>(std::ranges::count(completion.mask, 0));
+    const double sampled = static_cast<double>(completion.ids.size()) - masked;
+    completions += whole > 0 ? sampled / whole : 1;
+    feed("weights", "weights",
+         all(loss_type == LossType::grpo ? 1 / std::max({count, whole, 1.0}) : 1));
     feed("old", "logprobs", completion.logprobs.empty() ? all(NAN) : completion.logprobs);
     feed("ref", "ref_logprobs", beta == 0 ? all(0) : completion.ref_logprobs);
     const std::vector<float> advantages =
@@ -61,7 +67,6 @@ LossInputs GrpoLoss::inputs(std::span<const Group> groups) const {
     targets += count;
   };
   LossInputs in = sample_inputs(groups, mask_truncated_completions, describe);
-  const auto completions = static_cast<double>(in.sequences.size());
   in.counts[kLoss] = loss_type == LossType::grpo      ? completions
                      : loss_type == LossType::dr_grpo ? completions * max_completion_length
                                                       : targets;

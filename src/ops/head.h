@@ -113,23 +113,23 @@ struct LogProbHead final : HeadBase {
   }
 };
 
-// (logits[R, V], rows[N], uniforms[N]) -> (tokens[N], logprobs[N], entropy[N])
-// Draw i takes row rows[i], cut to the top_k likeliest tokens (0: all) and then to the fewest that
-// hold top_p, with ties to the lower id. Going through those in order of id, it picks the first
-// whose running share exceeds uniforms[i]. Log-probabilities and entropy ignore both cuts.
+// (logits[R, V], rows[N], uniforms[N], rules[R, 4]) -> (tokens[N], logprobs[N], entropy[N])
+// A row's rule is its temperature, top_k, top_p and min_p. Draw i takes row rows[i], cut to the
+// top_k likeliest tokens (0: all), then to the fewest that hold top_p, with ties to the lower id,
+// and then to those at least min_p times as likely as the likeliest. Going through those in order
+// of id, it picks the first whose running share exceeds uniforms[i]. Log-probabilities and entropy
+// ignore the cuts.
 struct Sample final : Op {
-  double temperature;
-  int64_t top_k;
-  double top_p;
+  static constexpr int64_t kRuleWidth = 4;
   int64_t shares = 1;  // Of the vocabulary: log-probabilities round as JoinVocabulary's do.
 
-  Sample(double temperature, int64_t top_k, double top_p)
-      : temperature(temperature), top_k(top_k), top_p(top_p) {}
   std::string_view name() const override { return "sample"; }
   Types infer(const Types& in) const override {
-    require_inputs(*this, in, 3);
+    require_inputs(*this, in, 4);
     require(is_index_list(in[1]) && in[2] == in[1].with_dtype(DType::f64), *this, in,
             "needs a row and a uniform number for each draw");
+    require(in[3] == Type(DType::f64, {in[0].dim(0), kRuleWidth}), *this, in,
+            "needs a rule for each row");
     const Type per_draw = in[1].with_dtype(in[0].dtype());
     return {in[1], per_draw, per_draw};
   }
@@ -139,6 +139,20 @@ struct Sample final : Op {
     sample.shares = s.mesh.tp;
     own.op = std::make_shared<Sample>(sample);
     Op::shard(s, own);
+  }
+  bool is_differentiable() const override { return false; }
+};
+
+// (logits[R, V], rows[N], tokens[N]) -> (ids[N, count], margins[N, count])
+// The likeliest tokens of each draw's row, and how far their logits lie above the drawn token's.
+struct TopTokens final : Op {
+  int64_t count;
+
+  explicit TopTokens(int64_t count) : count(count) {}
+  std::string_view name() const override { return "top_tokens"; }
+  Types infer(const Types& in) const override {
+    require_inputs(*this, in, 3);
+    return {Type(DType::i32, {in[1].dim(0), count}), Type(in[0].dtype(), {in[1].dim(0), count})};
   }
   bool is_differentiable() const override { return false; }
 };

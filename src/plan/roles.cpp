@@ -254,7 +254,7 @@ RolePlan plan_scoring(const ModelDefinition& model, const Partition& partition,
 RolePlan plan_sampling(const ModelDefinition& model, const Partition& partition,
                        const Workload& workload, const Waves& limits, const Hardware& hardware) {
   RolePlan plan = empty_plan(model, partition, false);
-  const Graph graph = sampling_graph(model, ops::Sample(1, 0, 1));
+  const Graph graph = sampling_graph(model);
   std::vector<Program> programs;
   programs.reserve(plan.mesh.pp);
   for (int place = 0; place < plan.mesh.pp; ++place) {

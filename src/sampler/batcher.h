@@ -1,85 +1,85 @@
-// Continuous batching: decides what each pass of the model holds, and keeps what it drew.
+// Continuous batching: decides what each pass of the model holds, and follows what it drew.
 #pragma once
 
-#include <deque>
-#include <list>
-#include <span>
+#include <memory>
+#include <set>
 
-#include "batch/rows.h"
-#include "sampler/cache_slots.h"
-#include "sampler/sampling_options.h"
+#include "sampler/prefix_cache.h"
+#include "sampler/request.h"
 
 namespace treadle {
 
-// One pass: a token from each running completion, then as much of the waiting prompts as fits.
+// One pass: a token from each sequence that decodes, then as much of the prompts as fits.
 struct DecodeBatch : PassSlots {
   Tokens tokens;
   std::vector<int32_t> positions;
-  Targets draws;  // Their ids mean nothing.
+  Targets draws;  // Each has a row of its own. Their ids mean nothing.
   std::vector<double> uniforms;
+  std::vector<double> rules;  // See ops::Sample.
   bool has_prefill = false;
 };
 
-// A prompt is prefilled once, and its last row draws the first token of every completion.
+// Each completion is a sequence, and older ones go first. A sequence finds all but its last token
+// in the cache, or adds them for others to find. It takes pages as it goes. When none are left, the
+// youngest sequence is set aside, and later computed again.
 class Batcher {
  public:
-  // No sequence grows beyond `position_limit`, which every prompt must leave room below. The
-  // prompts' indices are `index_step` apart.
-  Batcher(std::vector<Tokens> prompts, SamplingOptions options, int64_t position_limit,
-          const SlotBytes& slot_bytes, double cache_bytes, int64_t index_step = 1);
+  // No sequence grows beyond `position_limit`, which every prompt must leave room below.
+  Batcher(const SamplerOptions& options, int64_t position_limit, CacheSlots slots);
+  Batcher(const Batcher&) = delete;
+  Batcher& operator=(const Batcher&) = delete;
 
-  // The rows that the caches must have, by symbol.
-  Sizes cache_sizes() const { return cache_.sizes(); }
-  bool has_work() const { return !active_.empty() || next_prompt_ < prompts_.size(); }
+  void submit(int64_t id, Request request);
+  // An id that it does not have is passed over.
+  void abort(int64_t id);
+  bool has_work() const { return !jobs_.empty(); }
+  // Forgets all that has been computed, as after a pass that did not end.
+  void clear_cache();
 
-  // Until `accept` is called it may be asked again, as after a cancelled pass.
+  // `accept` or `clear_cache` must follow.
   DecodeBatch next_batch();
-  // Takes the results of the last batch's draws, and any `routing`, a row for each of its tokens.
-  void accept(std::span<const int32_t> tokens, std::span<const float> logprobs,
-              std::span<const float> entropy, std::span<const int32_t> routing = {});
-
-  std::optional<Group> pop_finished();
+  // The rows that the caches must have for that batch, by symbol. They never shrink.
+  Sizes cache_sizes() const { return cache_.slots.sizes(); }
+  // Takes the batch's draws, of which it fills in whose they are and whether they end, and any
+  // `routing`, a row for each of its tokens.
+  void accept(std::span<Draw> draws, std::span<const int32_t> routing = {});
 
  private:
-  struct Sequence {
-    CacheSlots::Holding held;
-    bool done = false;
-    std::vector<int16_t> routing;
-  };
-
-  struct ActiveGroup {
-    Group group;
-    int64_t max_tokens = 0;
-    CacheSlots::GroupNeed need;
-    CacheSlots::Holding prompt;
-    int64_t prefilling = 0;  // Prompt tokens in the last batch.
-    std::vector<Sequence> sequences;
+  using Run = PrefixCache::Run;
+  struct Job {
+    Request request;
+    int64_t first_sequence = 0;
     int64_t unfinished = 0;
-    int64_t running = 0;  // The first unfinished completions. The others wait for room.
+    CacheSlots::Pages most;  // What all its sequences may come to hold.
+  };
+  struct Sequence {
+    int64_t job = 0;
+    Tokens drawn;
+    Run* own = nullptr;  // While it runs: its last tokens, which no other has.
   };
 
-  int64_t max_tokens_after(const Tokens& prompt) const;
-  CacheSlots::GroupNeed need_of(const Tokens& prompt) const;
-  std::vector<CacheSlots::GroupNeed> all_needs() const;
+  void start(int64_t number);
+  void set_aside(int64_t number);
+  void remove(int64_t number);
+  // Each returns whether the pass now holds all that was asked.
+  bool add_tokens(PrefixCache::Place end, DecodeBatch& batch);
+  bool add_draw(int64_t number, DecodeBatch& batch);
+  bool add_prefill(int64_t number, DecodeBatch& batch);
+  void fill(DecodeBatch& batch);
 
-  void admit();
-  void add_decode(ActiveGroup& active, DecodeBatch& batch);
-  void add_prefill(ActiveGroup& active, DecodeBatch& batch);
-  void add_draw(ActiveGroup& active, int64_t member, DecodeBatch& batch);
-  void end_prefill_pass(ActiveGroup& active);
-  void finish(ActiveGroup& active, int64_t member, FinishReason reason);
-
-  std::vector<Tokens> prompts_;
-  SamplingOptions options_;
+  SamplerOptions options_;
   int64_t position_limit_;
-  int64_t index_step_;
-  CacheSlots cache_;
-  size_t next_prompt_ = 0;
-  int64_t running_ = 0;
-  std::list<ActiveGroup> active_;
-  std::vector<std::pair<ActiveGroup*, int64_t>> drawing_;
-  std::vector<std::vector<int16_t>*> routes_;  // Where each token of the last batch is recorded.
-  std::deque<Group> finished_;
+  PrefixCache cache_;
+  CacheSlots::Pages wanted_, least_;  // By all jobs, and by any one sequence alone.
+  std::map<int64_t, Job> jobs_;
+  std::map<int64_t, Sequence> sequences_;
+  std::set<int64_t> running_, waiting_;
+  int64_t next_number_ = 0;
+  bool is_full_ = false;  // Since pages ran out, no sequence has ended.
+
+  // Of the last batch.
+  std::vector<std::pair<Run*, int64_t>> segments_;
+  std::vector<int64_t> drawing_;
 };
 
 }  // namespace treadle

@@ -8,9 +8,9 @@
 namespace treadle {
 namespace {
 
-constexpr double kMaxPages = 0x1p30 / PagePool::kPageSlots;  // Slots are 32-bit.
+constexpr int64_t kMaxPages = (1 << 30) / PagePool::kPageSlots;  // Slots are 32-bit.
 
-// The first key that the token at `index` sees. It is negative where that lies in the prompt.
+// The first key that the token at `index` sees. It is negative where that lies in an earlier run.
 int64_t first_seen(int64_t index, int64_t window) {
   return window == 0 ? -INT32_MAX : index + 1 - window;
 }
@@ -34,40 +34,47 @@ std::map<std::string, double*> SlotBytes::by_symbol() {
   return pools;
 }
 
-CacheSlots::CacheSlots(const SlotBytes& slot_bytes, double bytes,
-                       std::span<const GroupNeed> groups) {
-  std::vector<double> page_bytes;
+CacheSlots::CacheSlots(const SlotBytes& slot_bytes, double bytes) : bytes_(bytes) {
   for (const auto& [window, each] : slot_bytes.keys) {
     windows_.push_back(window);
-    page_bytes.push_back(each * PagePool::kPageSlots);
+    page_bytes_.push_back(each * PagePool::kPageSlots);
   }
   if (slot_bytes.state) {
     windows_.push_back(kStatePool);
-    page_bytes.push_back(*slot_bytes.state);
+    page_bytes_.push_back(*slot_bytes.state);
   }
-  std::vector<double> all(windows_.size());
-  std::vector<int64_t> least(windows_.size());
-  double all_bytes = 0;
-  for (size_t pool = 0; pool < windows_.size(); ++pool) {
-    for (const GroupNeed& group : groups) {
-      const int64_t own = pages_for(pool, group.prompt), each = pages_for(pool, group.completion);
-      all[pool] += own + 1.0 * group.count * each;
-      least[pool] = std::max(least[pool], own + each);
-    }
-    all_bytes += all[pool] * page_bytes[pool];
-  }
-  for (size_t pool = 0; pool < windows_.size(); ++pool) {
-    const bool is_cut = all_bytes > bytes && page_bytes[pool] > 0;
-    const double pages = std::min(is_cut ? all[pool] * bytes / all_bytes : all[pool], kMaxPages);
-    pools_.emplace_back(std::max(least[pool], static_cast<int64_t>(pages)));
-  }
+  pools_.resize(windows_.size());
 }
 
-int64_t CacheSlots::pages_for(size_t pool, Need need) const {
-  const int64_t window = windows_[pool], all = PagePool::pages_for(need.tokens);
-  if (window == kStatePool) return need.tokens > 0 ? 1 : 0;
-  // The slots that are held may begin anywhere in a page.
-  return window == 0 ? all : std::min(all, PagePool::pages_for(window - 1 + need.at_once) + 1);
+CacheSlots::Pages CacheSlots::pages_for(int64_t tokens, int64_t at_once) const {
+  Pages pages;
+  for (int64_t window : windows_) {
+    const int64_t all = PagePool::pages_for(tokens);
+    // A window's slots may begin anywhere in a page.
+    pages.push_back(window == kStatePool ? std::min<int64_t>(tokens, 1)
+                    : window == 0        ? all
+                                  : std::min(all, PagePool::pages_for(window - 1 + at_once) + 1));
+  }
+  return pages;
+}
+
+void CacheSlots::reserve(const Pages& wanted, const Pages& least) {
+  Pages more(pools_.size());
+  double room = bytes_, asked = 0;
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    pools_[pool].grow_to(least[pool]);
+    const int64_t pages = pools_[pool].pages();
+    // By half at least, since growing copies the cache.
+    if (wanted[pool] > pages)
+      more[pool] = std::min(std::max(wanted[pool], pages + pages / 2), kMaxPages) - pages;
+    room -= pages * page_bytes_[pool];
+    asked += more[pool] * page_bytes_[pool];
+  }
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    const bool is_cut = asked > room && page_bytes_[pool] > 0 && more[pool] > 0;
+    const double share = is_cut ? std::max(room, 0.0) / asked : 1;
+    pools_[pool].grow_to(pools_[pool].pages() + static_cast<int64_t>(share * more[pool]));
+  }
 }
 
 Sizes CacheSlots::sizes() const {
@@ -83,18 +90,21 @@ Sizes CacheSlots::sizes() const {
   return sizes;
 }
 
-bool CacheSlots::promise(std::initializer_list<Need> needs) {
-  std::vector<int64_t> pages(pools_.size());
+bool CacheSlots::cover(Holding& own, int64_t end) {
+  own.pages.resize(pools_.size());
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
-    for (Need need : needs) pages[pool] += pages_for(pool, need);
-    if (!pools_[pool].has_room(pages[pool])) return false;
+    const int64_t lacking =
+        windows_[pool] == kStatePool ? int64_t{own.state < 0} : own.pages[pool].lacking(end);
+    if (lacking > pools_[pool].free_pages()) return false;
   }
-  for (size_t pool = 0; pool < pools_.size(); ++pool) pools_[pool].promise(pages[pool]);
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    if (windows_[pool] != kStatePool) {
+      own.pages[pool].cover(pools_[pool], first_seen(own.length, windows_[pool]), end);
+    } else if (own.state < 0) {
+      own.state = pools_[pool].take();
+    }
+  }
   return true;
-}
-
-void CacheSlots::withdraw(Need need) {
-  for (size_t pool = 0; pool < pools_.size(); ++pool) pools_[pool].withdraw(pages_for(pool, need));
 }
 
 void CacheSlots::begin(PassSlots& pass) const {
@@ -103,29 +113,28 @@ void CacheSlots::begin(PassSlots& pass) const {
   }
 }
 
-void CacheSlots::add_segment(RowRange queries, const Holding* prompt, Holding& own,
-                             PassSlots& pass) {
-  own.pages.resize(pools_.size());
-  const int64_t end = own.length + queries.length;
+void CacheSlots::add_segment(RowRange queries, std::span<const Part> path, const Holding& own,
+                             int64_t first, PassSlots& pass) const {
+  const int64_t end = first + queries.length;
+  int64_t before = 0;
+  for (const Part& part : path) before += part.length;
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
     if (windows_[pool] == kStatePool) {
-      if (own.state < 0) own.state = pools_[pool].take();
-      const int32_t from = own.length > 0 ? own.state : prompt ? prompt->state : -1;
+      const int32_t from = first > 0 ? own.state : path.empty() ? -1 : path.back().holding->state;
       pass.states_from.resize(queries.end(), from);
       pass.states_to.resize(queries.end(), own.state);
       continue;
     }
-    const int64_t first = first_seen(own.length, windows_[pool]);
     PassSlots::Keys& keys = pass.keys[windows_[pool]];
     std::vector<RowRange>& ranges = keys.layout.emplace_back(AttentionSegment{queries, {}}).keys;
-    if (prompt) {
-      prompt->pages[pool].append_ranges(std::max<int64_t>(prompt->length + first, 0),
-                                        prompt->length, ranges);
+    int64_t seen = first_seen(first, windows_[pool]) + before;  // Within the next part.
+    for (const auto& [holding, length] : path) {
+      holding->pages[pool].append_ranges(std::max<int64_t>(seen, 0), length, ranges);
+      seen -= length;
     }
-    PageList& pages = own.pages[pool];
-    pages.cover(pools_[pool], first, end);
-    pages.append_ranges(std::max<int64_t>(first, 0), end, ranges);
-    for (int64_t index = own.length; index < end; ++index) keys.slots.push_back(pages.slot(index));
+    own.pages[pool].append_ranges(std::max<int64_t>(seen, 0), end, ranges);
+    for (int64_t index = first; index < end; ++index)
+      keys.slots.push_back(own.pages[pool].slot(index));
   }
 }
 

@@ -35,49 +35,53 @@ struct PassSlots {
 
 class CacheSlots {
  public:
-  // What a prompt or a completion needs at most: its tokens, and those in one pass.
-  struct Need {
-    int64_t tokens = 0;
-    int64_t at_once = 0;  // 0 once it is only read.
-  };
-  // What it holds.
+  using Pages = std::vector<int64_t>;  // By pool.
+  // What a run of tokens holds.
   struct Holding {
     std::vector<PageList> pages;
     int32_t state = -1;
     int64_t length = 0;  // The tokens that have been computed.
   };
-  // A prompt, and each of its `count` completions.
-  struct GroupNeed {
-    Need prompt, completion;
-    int64_t count = 0;
+  // The first `length` tokens of a holding.
+  struct Part {
+    const Holding* holding;
+    int64_t length;
   };
 
-  // Makes room for all the groups if `bytes` allow it, and always for one completion of any.
-  CacheSlots(const SlotBytes& slot_bytes, double bytes, std::span<const GroupNeed> groups);
+  // The pools start empty, and grow until they take `bytes`.
+  CacheSlots(const SlotBytes& slot_bytes, double bytes);
 
+  bool has_states() const { return windows_.back() == kStatePool; }
+  // Whether a run can be continued from any of its tokens, and not only from its last.
+  bool keeps_every_token() const { return windows_.size() == 1; }
   // The rows that each pool's tensors must have, by symbol.
   Sizes sizes() const;
 
-  // Returns false, promising nothing, if there is too little room.
-  bool promise(std::initializer_list<Need> needs);
-  void withdraw(Need need);
+  // The most that a run of `tokens` holds, if `at_once` of them are computed in a pass.
+  Pages pages_for(int64_t tokens, int64_t at_once) const;
+  // Grows the pools towards `wanted` as far as the bytes allow, and to `least` in any case.
+  void reserve(const Pages& wanted, const Pages& least);
 
+  // Takes the room for a run's tokens before `end`. Returns false, taking none, if a pool lacks it.
+  bool cover(Holding& own, int64_t end);
   // Gives a pass its pools, which it names even if it has no token.
   void begin(PassSlots& pass) const;
-  // Adds a segment: the next tokens of `own`, which goes on from `prompt` if it is a completion.
-  // It may be called again for the same tokens, until `advance`.
-  void add_segment(RowRange queries, const Holding* prompt, Holding& own, PassSlots& pass);
-  // They have been computed. Pages that no later token sees go back.
+  // Adds a segment: the tokens of `own` from `first` on, which `cover` has made room for. `path`
+  // has all that comes before `own`.
+  void add_segment(RowRange queries, std::span<const Part> path, const Holding& own, int64_t first,
+                   PassSlots& pass) const;
+  // So many more have been computed. Pages that no later token sees go back.
   void advance(Holding& own, int64_t tokens);
   void release(Holding& own);
 
  private:
   static constexpr int64_t kStatePool = -1;
-  int64_t pages_for(size_t pool, Need need) const;
 
   std::vector<int64_t>
-      windows_;  // By pool. Any kStatePool is last, and its pages are single slots.
+      windows_;  // By pool. Any kStatePool is last, and has single slots for pages.
+  std::vector<double> page_bytes_;
   std::vector<PagePool> pools_;
+  double bytes_;
 };
 
 }  // namespace treadle

@@ -5,6 +5,7 @@
 #include "backends/gpu.h"
 #include "batch/symbols.h"
 #include "ops/experts.h"
+#include "ops/head.h"
 
 namespace treadle {
 namespace {
@@ -29,6 +30,7 @@ void pad(DecodeBatch& batch, int64_t rows, const Sizes& cache_sizes) {
     }
     batch.draws.add(row, 0);
     batch.uniforms.push_back(0);
+    batch.rules.insert(batch.rules.end(), {1, 1, 1, 0});
   }
   if (batch.states_to.empty()) return;
   batch.states_from.resize(rows, -1);
@@ -51,6 +53,8 @@ void feed_decoding(Feed& feed, DecodeBatch& batch) {
   feed.inputs[inputs::kStatesFrom] = to_tensor(batch.states_from);
   feed.inputs[inputs::kStatesTo] = to_tensor(batch.states_to);
   feed.inputs["uniforms"] = to_tensor(batch.uniforms);
+  feed.inputs["rules"] =
+      to_tensor(batch.rules).view({std::ssize(batch.uniforms), ops::Sample::kRuleWidth});
   feed.sizes[symbols::kTokens] = std::ssize(batch.tokens);
   for (auto& [window, keys] : batch.keys) {
     feed.inputs[for_window(inputs::kCacheSlots, window)] = to_tensor(keys.slots);

@@ -1,22 +1,17 @@
-// Samples completions from a model.
+// A group of completions for each of some prompts.
 #pragma once
 
-#include "engine/kept_activations.h"
-#include "engine/model.h"
-#include "passes/replay_routing.h"
-#include "sampler/fixed_steps.h"
+#include "sampler/sampler.h"
 
 namespace treadle {
 
-// A cache lives as long as its rollout, which refuses to go on once the weights have changed. So a
-// sample never mixes two versions of the model.
-//
-// The replicas take the prompts in turn. They move in step, since they may share experts, and every
-// rank follows all of them, so that each knows every group.
+// It refuses to go on once the weights have changed, so a sample never mixes two versions.
 class Rollout {
  public:
+  // Prompt i gets the index first_index + i. The replicas take the prompts in turn.
   Rollout(std::shared_ptr<Model> model, std::vector<Tokens> prompts,
-          const SamplingOptions& options);
+          const SamplingSettings& settings, const SamplerOptions& options = {},
+          int64_t first_index = 0);
 
   // Runs the model until another group is complete. None when all have been returned.
   std::optional<Group> next();
@@ -29,21 +24,19 @@ class Rollout {
   int64_t replayed_steps() const { return replayed_steps_; }
 
  private:
-  bool has_work() const;
-  std::optional<Group> pop_finished();
-  void run_batch();
+  struct Open {
+    Group group;
+    int64_t unfinished = 0;
+    std::map<int64_t, std::vector<int16_t>> routing;  // By member, from the prompt's start.
+  };
+
+  void take(Draw draw);
 
   std::shared_ptr<Model> model_;
-  int64_t version_;
+  std::shared_ptr<Sampler> sampler_;
   int64_t revision_;
-  Routers routers_;               // Those that are recorded.
-  std::deque<Batcher> batchers_;  // By replica.
-  std::unique_ptr<Runner> runner_;
-  Feed feed_;  // Holds the cache.
-  bool has_states_ = false;
-  bool spoiled_ = false;  // Whether a pass has changed some recurrent states, and not ended.
-  std::unique_ptr<FixedSteps> fixed_steps_;
-  Recorder recorder_;
+  std::map<int64_t, Open> open_;
+  std::deque<Group> finished_;
   double decode_seconds_ = 0;
   int64_t replayed_steps_ = 0;
 };

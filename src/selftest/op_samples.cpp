@@ -249,10 +249,15 @@ class SampleMaker {
 
     const Tensor logits = wide_normal({rows, vocab}, 2);
     const Tensor uniforms = at::empty({targets}, at::kDouble).uniform_(0, 1, generator_);
-    for (const ops::Sample& sample : {ops::Sample(0.7, 0, 1), ops::Sample(1, 1, 1),
-                                      ops::Sample(1.3, 12, 0.8), ops::Sample(1, 0, 0.5)}) {
-      add(sample, {logits, ids(targets, rows), uniforms}, {});
-    }
+    add(ops::Sample(), {logits, ids(targets, rows), uniforms, sampling_rules(rows)}, {});
+  }
+
+  // Each kind twice in a row.
+  static Tensor sampling_rules(int64_t rows) {
+    const std::vector<double> kinds = {0.7, 0, 1,   0, 1.3, 12, 0.8, 0,   1, 1,  1,   0,
+                                       1,   0, 0.5, 0, 1.5, 0,  1,   0.1, 2, 50, 0.9, 0.3};
+    const Tensor places = at::arange(rows, at::kLong).floor_divide(2) % 6;
+    return to_tensor(kinds).view({-1, ops::Sample::kRuleWidth}).index_select(0, places);
   }
 
   void add_losses() {
@@ -326,8 +331,7 @@ class SampleMaker {
     add(ops::LogProbHead(1),
         {narrow, normal({kVocab, 64}, 0.3), at::arange(t_, at::kInt), ids(t_, kVocab)}, {0, 1});
     const Tensor uniforms = at::empty({8}, at::kDouble).uniform_(0, 1, generator_);
-    for (const ops::Sample& sample : {ops::Sample(1, 0, 1), ops::Sample(0.8, 50, 0.9)})
-      add(sample, {wide_normal({4, kVocab}, 4), ids(8, 4), uniforms}, {});
+    add(ops::Sample(), {wide_normal({4, kVocab}, 4), ids(8, 4), uniforms, sampling_rules(4)}, {});
   }
 
   void add_real_attention(int64_t queries, int64_t keys) {

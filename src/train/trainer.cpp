@@ -13,7 +13,7 @@ constexpr const char* kOptimizerFile = "optimizer.safetensors";
 
 // Whether the way to the logits gives a row the same bits in any batch.
 bool computes_rows_alike(const Model& model) {
-  Graph graph = sampling_graph(model.definition(), ops::Sample(1, 0, 1));
+  Graph graph = sampling_graph(model.definition());
   remove_dead_nodes(graph);
   return model.backend().is_invariant(graph);
 }
@@ -82,6 +82,7 @@ void Trainer::forward_backward(LossInputs inputs, const Loss& loss, const CallOp
 }
 
 void Trainer::compute(Sequences sequences, bool last) {
+  model_->release_cache();
   Sequences needed, skipped;
   for (Sequence& sequence : sequences) {
     const bool is_needed = sequence.has_gradient || coverage() == Coverage::whole;

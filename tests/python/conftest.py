@@ -3,6 +3,7 @@ import signal
 from dataclasses import dataclass
 
 import pytest
+from callers import caller  # noqa: F401
 from treadle.cli import main
 
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.

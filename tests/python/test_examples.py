@@ -2,8 +2,10 @@
 
 import re
 import runpy
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -109,9 +111,18 @@ def test_the_sft_example_learns_from_its_spreadsheet(finished, cli):
         ("grpo", "capitals/recipe"),
         ("dpo", "opposites/dpo"),
         ("distill", "opposites/distill"),
+        ("agents", "calculator/grpo"),
     ],
 )
 def test_a_tutorial_shows_its_examples_recipe(page, example):
     shown = (ROOT / f"docs/{page}.md").read_text().split("```yaml")[1].split("```")[0]
     kept = (ROOT / f"examples/{example}.yaml").read_text()
     assert yaml.safe_load(shown) == yaml.safe_load(kept)
+
+
+def test_the_calculator_example_runs(cli, caller):
+    folder = Path(shutil.copytree(ROOT / "examples/calculator", "examples/calculator"))
+    subprocess.run([sys.executable, folder / "make_data.py"], check=True)
+    cli.ok("train", folder / "sft.yaml", f"model.path={caller}", "train.steps=1")
+    cli.ok("train", folder / "grpo.yaml", "train.steps=1", "grpo.max_completion_length=8")
+    assert "tools/call_frequency" in read_jsonl("runs/calculator-grpo/metrics.jsonl")[0]

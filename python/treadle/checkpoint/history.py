@@ -114,7 +114,8 @@ class History:
         found = {k: (old, now[k]) for k, old in self.settings.items() if now.get(k, old) != old}
         if (code := self._last.get("reward_code")) and reward_code:
             if code == reward_code:
-                found.pop("grpo.reward", None)  # Its files have only moved.
+                for key in ("reward", "tools", "environment", "agent"):
+                    found.pop(f"grpo.{key}", None)  # Its files have only moved.
             elif "grpo.reward" not in found:
                 found[REWARD_CODE] = (code[:8], reward_code[:8])
         return found

@@ -5,10 +5,10 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.base.errors import naming, printable
 from treadle.base.progress import note
@@ -32,6 +32,9 @@ from treadle.roles.launch import check_layouts
 _ROWS_SHOWN = 3
 _RUNS_SHOWN = 40
 _CHARACTERS_SHOWN = 1200
+if TYPE_CHECKING:
+    from treadle.agents.player import Player
+
 _NOUNS = {"examples": "row", "pairs": "pair", "prompts": "prompt"}
 _WRONG_ANSWER = "I do not know."
 _GREEN, _PLAIN = "\x1b[32m", "\x1b[0m"
@@ -54,7 +57,7 @@ def dry_run(recipe: Recipe, *, all_rows: bool, afresh: bool) -> None:
     data = sets["data.path"]
     shown = _rows_to_show(data)
     _print(f"{recipe.task} on {source.name}")
-    for index in shown:
+    for index in [] if recipe.grpo.agent else shown:
         for item in data.at(index)[:_ROWS_SHOWN]:
             where = data.rows.where(index)
             sides = zip(SIDES, item, strict=True) if isinstance(item, tuple) else [("", item)]
@@ -66,8 +69,11 @@ def dry_run(recipe: Recipe, *, all_rows: bool, afresh: bool) -> None:
     if needed := recipe.needs.rewards:
         rewards = Rewards.for_run(needed, source, data, sets.get("data.eval_path"))
         prompts = [prompt for index in shown for prompt in data.at(index)]
-        with closing(rewards):
-            _print("", *_try_rewards(rewards, prompts, recipe, source))
+        from treadle.training.stream import open_player
+
+        with closing(rewards), ExitStack() as stack:
+            player = open_player(recipe, source, rewards, stack)
+            _print("", *_try_rewards(rewards, player, prompts, recipe, source))
 
 
 def _check_model(recipe: Recipe, source: Source, teacher: Source | None) -> None:
@@ -168,7 +174,7 @@ def _extent(recipe: Recipe, data: Dataset[Any]) -> str:
 
 
 def _try_rewards(
-    rewards: Rewards, prompts: list[Prompt], recipe: Recipe, source: Source
+    rewards: Rewards, player: "Player | None", prompts: list[Prompt], recipe: Recipe, source: Source
 ) -> Iterator[str]:
     """One call of each function, on whole groups that take a row's own answer and a wrong one."""
     from treadle.engine import Completion, Group
@@ -179,8 +185,15 @@ def _try_rewards(
         Group(prompt.ids, [Completion(pair[member % 2]) for member in range(n)])
         for prompt, pair in zip(prompts, made_up, strict=True)
     ]
+    begun = [player.rehearse(prompt) for prompt in prompts for _ in range(n)] if player else []
+    for (episode, _), each in zip(begun, (c for g in groups for c in g.completions), strict=False):
+        episode.messages = [{"role": "assistant", "content": source.completion_text(each.ids)}]
+    if begun and not recipe.grpo.agent:
+        yield "With its tools, the first episode begins:"
+        yield from (*source.tokenizer.decode(begun[0][1], special=True).split("\n"), "")
     with naming("on made-up completions"):
-        values = rewards.score(prompts, groups, TrainerState(0, recipe.train.steps or 1)).values
+        state = TrainerState(0, recipe.train.steps or 1)
+        values = rewards.score(prompts, groups, state, [episode for episode, _ in begun]).values
     yield "Rewards for made-up completions:"
     for place, (prompt, pair) in enumerate(zip(prompts, made_up, strict=True)):
         yield f"  {_short(prompt.row.where)}"

@@ -10,7 +10,7 @@ from treadle.data.sets import Prompts
 from treadle.model.distributed import DistributedModel
 from treadle.roles.sampling import sampling_options
 
-_KEYS = ("top_k", "top_p", "stop_tokens", "rollout_micro_batch", "cache_gib")
+_KEYS = ("top_k", "top_p", "min_p", "stop_tokens", "rollout_micro_batch", "cache_gib")
 _SAMPLES_AT_ONCE = 1024
 
 

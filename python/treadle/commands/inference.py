@@ -1,4 +1,4 @@
-"""What `generate` and `score` share: their arguments, and the checks before they start."""
+"""What the commands that take a model share: their arguments, and the checks before they start."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -19,14 +19,18 @@ from treadle.recipe.sections import Settings
 
 _SHARED_KEYS = (
     *("model.config", "model.dtype", "model.init", "model.adapter"),
-    *("data.columns", "data.max_length", "data.chat_template", "data.chat_template_kwargs"),
-    "data.skip_bad_rows",
+    *("data.max_length", "data.chat_template", "data.chat_template_kwargs"),
     *("train.micro_batch_tokens", "train.device", "parallel."),
 )
+_DATA_KEYS = ("data.columns", "data.skip_bad_rows")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id, or a model, peft or run folder")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id, or a model, peft or run folder")
+    add_model(parser)
     parser.add_argument("data", metavar="DATA", help="a file, a glob, a hub data set or a task")
     add_overrides(parser, "model.dtype=bfloat16")
     parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="JSONL to write")
@@ -40,19 +44,23 @@ class Job:
     rank_group: RankGroup
 
 
-def run(
-    args: argparse.Namespace,
-    more_keys: Sequence[str],
-    work: Callable[[argparse.Namespace, Job], None],
-) -> None:
-    tree: dict[str, Any] = {"model": {"path": args.model}, "data": {"path": args.data}}
+def read_settings(args: argparse.Namespace, data: str, more_keys: Sequence[str]) -> Settings:
+    tree: dict[str, Any] = {"model": {"path": args.model}, "data": {"path": data}}
     allowed, overrides = (*_SHARED_KEYS, *more_keys), parse_overrides(args.overrides)
     for key, value in overrides.items():
         if not check_key(key).startswith(allowed):
             listed = ", ".join(name + "*" * name.endswith(".") for name in sorted(allowed))
             raise InputError(f"{key} does not apply to this command; these do: {listed}")
         assign(tree, key, value, Path())
-    settings = validate(Settings, tree)
+    return validate(Settings, tree)
+
+
+def run(
+    args: argparse.Namespace,
+    more_keys: Sequence[str],
+    work: Callable[[argparse.Namespace, Job], None],
+) -> None:
+    settings = read_settings(args, args.data, (*_DATA_KEYS, *more_keys))
 
     def lead(rank_group: RankGroup) -> None:
         source, rows = _open_inputs(args, settings)

@@ -8,13 +8,15 @@ from collections.abc import Iterable
 from treadle.base.errors import InputError
 from treadle.data.columns import IGNORE
 from treadle.data.forms import Conversation, Form, Message, Text, Tokens
-from treadle.data.rendering import render_example, render_prompt
+from treadle.data.rendering import render_example, render_past_answer, render_prompt
 from treadle.model.source import Source
 from treadle.model.template import Turn
 from treadle.model.tokenizer import MAX_TOKENS
 
 _REASONING_TAG = r"(?:<(?:think|thinking|thought|reasoning)>|\[THINK\])\s*"
 _TAIL_TOKENS = 16
+APART = "\ufdd6"
+"""In a prompt's message, it parts two characters that must not lie in one token."""
 
 
 def encode_example(
@@ -34,7 +36,7 @@ def encode_example(
 
 def encode_prompt(form: Form, source: Source, most: int = MAX_TOKENS) -> list[int]:
     if isinstance(form, Conversation):
-        ids = source.tokenizer.split(render_prompt(form, source), most)[0]
+        ids = _in_parts(render_prompt(form, source), source, most)
     else:
         ids = (
             source.tokenizer.encode(form.prompt or "", most)
@@ -42,6 +44,26 @@ def encode_prompt(form: Form, source: Source, most: int = MAX_TOKENS) -> list[in
             else form[0].ids
         )
     _check_vocabulary(ids, source, form)
+    return ids
+
+
+def _in_parts(text: str, source: Source, most: int) -> list[int]:
+    ids: list[int] = []
+    for part in text.split(APART):
+        ids += source.tokenizer.split(part, most)[0] if len(ids) <= most else []
+    return ids
+
+
+def encode_after_answer(
+    conversation: Conversation, source: Source, most: int, *, has_stopped: bool
+) -> list[int]:
+    """What follows the first answer in a prompt. One that has not stopped is closed first."""
+    text, turn = render_past_answer(conversation, source)
+    text, _, rest = text.partition(APART)
+    tokens = _Labels(text, source, most)
+    ending = tokens.ending(turn)
+    ids = tokens.ids[ending.stop if has_stopped else ending.start :] + _in_parts(rest, source, most)
+    _check_vocabulary(ids, source, conversation)
     return ids
 
 

@@ -32,6 +32,14 @@ def render_prompt(conversation: Conversation, source: Source) -> str:
     return text
 
 
+def render_past_answer(conversation: Conversation, source: Source) -> tuple[str, Turn]:
+    """The prompt, and the first of the assistant's turns in it."""
+    template, chat = source.template, _checked_chat(conversation, source, prompt=True)
+    return template.render(chat, prompt=True), template.assistant_turns(
+        chat, template.render(chat)
+    )[0]
+
+
 def render_example(
     conversation: Conversation, source: Source
 ) -> tuple[str, list[Turn], list[range] | None]:

@@ -9,15 +9,16 @@ from treadle.data.columns import IGNORE, Mapped
 from treadle.data.dataset import Dataset, Read
 from treadle.data.dialects import read_example, read_prompt
 from treadle.data.encode import encode_example, encode_prompt, opened_block
-from treadle.data.forms import Conversation, Form, Preference, Text, Tokens
+from treadle.data.forms import Conversation, Form, Message, Preference, Text, Tokens
 from treadle.data.preferences import encode_preference, read_preference
 from treadle.data.rows import Row, Rows
 from treadle.data.splits import open_rows
 from treadle.model.pins import Pins
 from treadle.model.source import Source
+from treadle.recipe.columns import STARTS
 from treadle.recipe.loading import validate_section
 from treadle.recipe.schema import Recipe
-from treadle.recipe.sections import DataSettings
+from treadle.recipe.sections import DataSettings, GrpoSettings
 
 if TYPE_CHECKING:
     from treadle.engine import Example
@@ -34,6 +35,7 @@ class Prompt:
     row: Row
     opened: str = ""
     """The tag with which it has opened the model's reasoning, and so every completion."""
+    chat: Conversation | None = None
 
 
 def _open(
@@ -171,7 +173,9 @@ class Prompts(Dataset[Prompt]):
         overlong: Literal["drop", "refuse"] = "drop",
         check_all: bool = False,
         teacher: Source | None = None,
+        episodes: GrpoSettings | None = None,
     ) -> None:
+        self._episodes = episodes
         self._refuse, self._room = overlong == "refuse", max_tokens
         self._readers = {"model": source} | ({"teacher": teacher} if teacher else {})
         rows, max_length = _open(path, columns, max_length, skip_bad_rows)
@@ -179,10 +183,26 @@ class Prompts(Dataset[Prompt]):
         super().__init__(rows, source, max_length, check_all=check_all, any_length=self._refuse)
 
     def _form(self, row: Row) -> Form:
-        form = read_prompt(row.fields)
+        form = self._for_episode(row, self._episodes) if self._episodes else read_prompt(row.fields)
         if isinstance(form, Conversation):
             self.special_targets.update(self._source.turn_marks.enders[:1])
         return form
+
+    def _for_episode(self, row: Row, settings: GrpoSettings) -> Form:
+        """Tools need a chat. An agent writes its own, and an environment may write the question."""
+        if settings.agent:
+            return [Tokens([0], [])]
+        is_left_out = settings.environment and not row.fields.present(STARTS)
+        form = Text("") if is_left_out else read_prompt(row.fields)
+        if isinstance(form, list):
+            raise InputError(
+                "tools and environments need a prompt as text or messages, not input_ids"
+            )
+        return (
+            Conversation([Message("user", form.prompt or "")], 1)
+            if isinstance(form, Text)
+            else form
+        )
 
     def _encode(self, form: Form, most: int) -> list[Tokens]:
         return [Tokens(encode_prompt(form, self._source, most), [])]
@@ -216,7 +236,8 @@ class Prompts(Dataset[Prompt]):
         else:
             text = source.decode(ids) if source.has_tokenizer else ids
             content = row.columns.get("prompt") or text
-        return Prompt(ids, content, row, opened_block(form, ids, source))
+        chat = form if isinstance(form, Conversation) else None
+        return Prompt(ids, content, row, opened_block(form, ids, source), chat)
 
 
 def open_dataset(
@@ -227,8 +248,15 @@ def open_dataset(
         return Pairs(rows, source, recipe.data.max_length, check_all=check_all, any_length=False)
     if sampler := recipe.needs.sampler:
         limit, more = recipe.data.max_length, sampler.max_completion_length
+        episodes = recipe.grpo if recipe.grpo.has_episodes else None
         return Prompts(
-            rows, source, max_length=limit, max_tokens=more, check_all=check_all, teacher=teacher
+            rows,
+            source,
+            max_length=limit,
+            max_tokens=more,
+            check_all=check_all,
+            teacher=teacher,
+            episodes=episodes,
         )
     limit, only = recipe.data.cut_length, recipe.data.assistant_only_loss
     return Examples(rows, source, max_length=limit, assistant_only_loss=only, check_all=check_all)

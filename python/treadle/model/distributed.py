@@ -1,6 +1,7 @@
 """Models and trainers on a group of ranks. Their methods are the engine's, run on every rank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from treadle import engine
 
 Trainer = Shared["engine.Trainer"]
+Draw = tuple[int, int, float, float, str, list[tuple[int, float]], list[int]]
+Advance = Callable[[list[tuple[int, dict[str, Any]]], list[int]], list[Draw]]
+"""`engine.Sampler.advance`."""
 
 
 class DistributedModel:
@@ -59,6 +63,10 @@ class DistributedModel:
     def sample(self, prompts: Sequence[Sequence[int]], **options: Any) -> Iterator["engine.Group"]:
         rollout = self.rank_group.create(call_method, self.shared, "sample", prompts, **options)
         return iter(lambda: self.rank_group.call(_next_group, rollout), None)
+
+    def sampler(self, **options: Any) -> Advance:
+        sampler = self.rank_group.create(call_method, self.shared, "sampler", **options)
+        return partial(sampler.call, "advance")
 
     def save(self, folder: Path, **options: Any) -> None:
         self.shared.call("save", folder, **options)

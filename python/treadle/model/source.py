@@ -357,10 +357,10 @@ class Source:
         """The text with tags such as <think>, and without the tokens that stop or frame a turn."""
         if not self.has_tokenizer:
             return ""
-        return self.tokenizer.decode([t for t in ids if t not in self._unspoken], special=True)
+        return self.tokenizer.decode([t for t in ids if t not in self.unspoken], special=True)
 
     @cached_property
-    def _unspoken(self) -> set[int | None]:
+    def unspoken(self) -> set[int | None]:
         tokenizer = self.tokenizer
         named = (tokenizer.special_tokens.get(name, "") for name in _CONTROL_TOKENS)
         stops = tokenizer.special_ids.intersection(self._declared_stops)

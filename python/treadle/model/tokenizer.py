@@ -40,6 +40,7 @@ _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "sp
 MAX_TOKENS = 1 << 21
 """Of one text. The library takes hundreds of bytes for each, and aborts if it cannot have them."""
 _PIECE = 1 << 16
+_CONTEXT_TOKENS = 4  # They hold a whole character.
 
 BYTE_EOS = 256
 _BYTE_SPECIALS = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
@@ -147,6 +148,34 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=not special))
+
+    def spelling(self, token: int) -> str:
+        """Its text in the middle of others, where a leading space is kept."""
+        before = self.split("a")[0]
+        return self.decode([*before, token], special=True)[len(self.decode(before, special=True)) :]
+
+    def stream(self, context: Sequence[int] = ()) -> "TextStream":
+        """For the ids that follow `context`."""
+        return TextStream(self._backend, list(context[-_CONTEXT_TOKENS:]))
+
+
+class TextStream:
+    """Decodes a token at a time, special ones too."""
+
+    def __init__(self, backend: Any, context: list[int]) -> None:
+        self._backend, self._stream = backend, decoders.DecodeStream(skip_special_tokens=False)
+        self._held: list[int] = []
+        for token in context:
+            self.step(token)
+
+    def step(self, token: int) -> str:
+        """Nothing while a character is unfinished."""
+        text: str | None = self._stream.step(self._backend, token)
+        self._held = [*self._held, token] if text is None else []
+        return text or ""
+
+    def rest(self) -> str:
+        return str(self._backend.decode(self._held, skip_special_tokens=False))
 
 
 def _backend(files: Mapping[str, bytes], kind: str, config: dict[str, Any]) -> Any:

@@ -53,12 +53,14 @@ TRL_NAMES = {
     "packing": "data.pack_length",
     "peft_config": "model.lora",
     "per_device_train_batch_size": "train.batch_size",
+    "environment_factory": "grpo.environment",
     "reward_funcs": "grpo.reward",
     "save_steps": "train.save_every",
     "shuffle_dataset": "data.shuffle",
     "teacher_model_name_or_path": "distill.teacher",
     "train_dataset": "data.path",
 }
+_CODE = ("grpo.reward", "grpo.tools", "grpo.environment", "grpo.agent")
 
 
 def built_in_recipes(folder: str = "recipes") -> dict[str, Path]:
@@ -237,11 +239,11 @@ def _absolute(path: str, base: Path) -> Path:
 
 
 def _locate(key: str, value: Any, base: Path) -> Any:
-    if key == "grpo.reward" and isinstance(value, list):
+    if key in _CODE and isinstance(value, list):
         return [_locate(key, item, base) for item in value]
     if not isinstance(value, str) or value in ("", "None", "none"):
         return value
-    if key == "grpo.reward":
+    if key in _CODE:
         file, _, function = value.rpartition(":")
         is_file = file.endswith(".py") or "/" in file
         return f"{_absolute(file, base)}:{function}" if is_file else value

@@ -150,6 +150,7 @@ class SamplingSettings(Section):
     temperature: Positive = 1.0
     top_k: Whole = 0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     stop_tokens: Annotated[list[int | str], OneOrMore] = []
     placement: Literal["colocated", "rollout_apart", "disaggregated"] = "colocated"
     max_staleness: Whole = 0
@@ -198,6 +199,14 @@ class GrpoSettings(SamplingSettings):
     num_iterations: Count = 1
     mini_batch_size: Count | None = None
     logprob_gap_every: Count = 50
+    tools: Annotated[list[Name], OneOrMore] = []
+    environment: Name | None = None
+    max_tool_calling_iterations: Whole | None = None
+    agent: Name | None = None
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment or self.agent)
 
 
 DpoLossType = Literal["sigmoid", "sigmoid_norm", "ipo", "hinge", "robust", "apo_zero", "sft"]

@@ -83,7 +83,11 @@ def _grpo_needs(settings: Settings) -> Needs:
 
 def _check_grpo(settings: Settings) -> None:
     grpo, batch_size = settings.grpo, settings.train.batch_size
-    if not grpo.reward:
+    if grpo.agent and (grpo.tools or grpo.environment):
+        raise ValueError("grpo.agent calls its own tools; remove grpo.tools and grpo.environment")
+    if grpo.agent and settings.data.max_length:
+        raise ValueError("data.max_length does not apply to grpo.agent, which writes the prompts")
+    if not (grpo.reward or grpo.environment or grpo.agent):
         raise ValueError("task grpo needs grpo.reward, such as [rewards.py:correct]")
     if grpo.reward_weights is not None and len(grpo.reward_weights) != len(grpo.reward):
         raise ValueError(
@@ -110,6 +114,11 @@ def _check_grpo(settings: Settings) -> None:
             "another grpo.loss_type; cispo has only epsilon_high",
         ),
         ("max_num_gen_batches", grpo.dynamic_sampling, "grpo.dynamic_sampling=true"),
+        (
+            "max_tool_calling_iterations",
+            grpo.tools or grpo.environment,
+            "grpo.tools or grpo.environment",
+        ),
         ("soft_punish_cache", OVERLONG in grpo.reward, f"{OVERLONG} in grpo.reward"),
     ):
         if not applies and f"grpo.{key}" in settings.changed():

@@ -18,9 +18,10 @@ from treadle.model.source import Source
 from treadle.recipe.loading import validate_section
 from treadle.recipe.sections import OVERLONG, GrpoSettings
 from treadle.rewards.built_in import BUILT_IN, soft_overlong_punishment
+from treadle.rewards.host import Named
 from treadle.rewards.lookup import Description, describe, find_function, loaded_module
 from treadle.rewards.process import RewardProcess
-from treadle.rewards.runners import Caller, InThisProcess, Outcome, Runner, TrainerState
+from treadle.rewards.runners import HELD, Caller, InThisProcess, Outcome, Runner, TrainerState
 
 if TYPE_CHECKING:
     from treadle.engine import Group
@@ -43,11 +44,24 @@ class Scores:
     """What they passed to log_extra."""
 
 
+@dataclass(eq=False)
+class Played:
+    """An episode, as the rewards see it."""
+
+    key: int
+    prompt: list[dict[str, Any]] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """Those that follow the prompt."""
+    reward: float | None = None
+    """Its environment's or its agent's."""
+
+
 @dataclass(frozen=True)
 class _Function:
     run: Runner
     description: Description
     keywords: list[str]
+    is_apart: bool
 
 
 class Rewards:
@@ -62,11 +76,12 @@ class Rewards:
         timeout: float = 60.0,
         max_completion_length: int = 256,
         soft_punish_cache: int | None = None,
+        hosted: Named | None = None,
     ) -> None:
         if not 0 < timeout <= 1e6:
             raise InputError(f"timeout={timeout} should be above 0, and at most 1e6 seconds")
-        self._source, self._timeout = source, timeout
-        self._columns = _offered([columns] if isinstance(columns, str) else columns)
+        self._source, self._timeout, self._hosted = source, timeout, hosted
+        self._columns = self._offered([columns] if isinstance(columns, str) else columns)
         lengths = {
             "max_completion_length": max_completion_length,
             "soft_punish_cache": soft_punish_cache,
@@ -78,23 +93,37 @@ class Rewards:
         self.names: list[str] = []
         if isinstance(functions, str) or callable(functions):
             functions = [functions]
-        self._process: RewardProcess | None = None
+        # A function gets a process apart, unless it shares state with this program.
+        apart = [f for f in functions if isinstance(f, str) and ":" in f and not loaded_module(f)]
+        self.process = process = RewardProcess(apart, hosted, timeout) if apart or hosted else None
         with naming("grpo.reward"):
-            found = self._find(functions)
+            found = self._find(functions, apart)
         for given, (run, description) in zip(functions, found, strict=True):
             own = getattr(given, "__name__", type(given).__name__)
             name = given.rpartition(":")[2] if isinstance(given, str) else own
             keywords = _keywords(description.signature, name, self._columns)
-            self._functions.append(_Function(run, description, keywords))
+            self._functions.append(_Function(run, description, keywords, given in apart))
             self.names.append(f"{name}_{len(self.names) + 1}" if name in self.names else name)
-        self.digest = digest_of([self.names, [each.description.code for each in self._functions]])
+        code = [each.description.code for each in self._functions]
+        if process and hosted:
+            programs = [name.rpartition(":")[2] for name in hosted.all]
+            code += [programs, *(each.code for each in process.descriptions[len(apart) :])]
+        if process and (own := process.programs.reward or ""):
+            self.names.append(f"{own}_{len(self.names) + 1}" if own in self.names else own)
+        if hosted and not self.names:
+            raise InputError("task grpo needs grpo.reward, as the environment has no get_reward")
+        self.digest = digest_of([self.names, code])
         """Of the functions' names and files."""
 
-    def _find(self, functions: Sequence[_Given]) -> list[tuple[Runner, Description]]:
-        """A function gets a process apart, unless it shares state with this program."""
-        apart = [f for f in functions if isinstance(f, str) and ":" in f and not loaded_module(f)]
-        self._process = process = RewardProcess(apart) if apart else None
-        caller = Caller()
+    def _offered(self, columns: Sequence[str]) -> list[str]:
+        names = _with_folded_names(dict.fromkeys(columns))
+        names |= {"environments": None} if self._hosted and self._hosted.environment else {}
+        return [name for name in names if name not in ("prompt", *_ALWAYS)]
+
+    def _find(
+        self, functions: Sequence[_Given], apart: list[str]
+    ) -> list[tuple[Runner, Description]]:
+        process, caller = self.process, Caller()
 
         def find(given: _Given) -> tuple[Runner, Description]:
             if not isinstance(given, str):
@@ -125,22 +154,28 @@ class Rewards:
             timeout=settings.reward_timeout,
             max_completion_length=settings.max_completion_length,
             soft_punish_cache=settings.soft_punish_cache,
+            hosted=Named(settings.tools, settings.environment, settings.agent)
+            if settings.has_episodes
+            else None,
         )
         for prompts in (data, more) if more else ():
-            for name, function in zip(rewards.names, rewards._functions, strict=True):
+            for name, function in zip(rewards.names, rewards._functions, strict=False):
                 with naming(prompts.rows.name):
-                    _keywords(function.description.signature, name, _offered(prompts.columns))
+                    _keywords(
+                        function.description.signature, name, rewards._offered(prompts.columns)
+                    )
         return rewards
 
     def close(self) -> None:
-        if self._process:
-            self._process.close()
+        if self.process:
+            self.process.close()
 
     def score(
         self,
         prompts: Sequence[Prompt],
         groups: Sequence["Group"],
         state: TrainerState | None = None,
+        episodes: Sequence[Played] = (),
     ) -> Scores:
         """Scores every completion of `groups`, where group i continues `prompts[i]`."""
         if [prompt.ids for prompt in prompts] != [group.prompt for group in groups]:
@@ -164,11 +199,21 @@ class Rewards:
             ],
         }
 
+        if episodes:
+            lists["completions"] = [episode.messages for episode in episodes]
+            lists["prompts"] = [
+                e.prompt or p for e, p in zip(episodes, lists["prompts"], strict=True)
+            ]
+
         def call(function: _Function, part: range, seconds: float) -> Outcome:
             wanted = function.keywords
             given = {name: lists[name][part.start : part.stop] for name in wanted if name in lists}
             # A copy, so that a function that edits its arguments misleads no other.
             arguments: dict[str, Any] = copy.deepcopy(given)
+            if self._hosted and self._hosted.environment and "environments" in wanted:
+                del arguments["environments"]
+                if function.is_apart or "environments" in function.description.signature.parameters:
+                    arguments[HELD] = [episode.key for episode in episodes[part.start : part.stop]]
             if "trainer_state" in wanted:
                 arguments["trainer_state"] = state or TrainerState()
             return function.run(arguments, [name for name in _LOGS if name in wanted], seconds)
@@ -179,16 +224,25 @@ class Rewards:
             return f"sample {place + 1} of {len(samples)} ({prompt.row.where}), {shown}"
 
         scores, count = Scores(), len(samples)
-        for name, function in zip(self.names, self._functions, strict=True):
+        for name, function in zip(self.names, self._functions, strict=False):
             with naming(f"reward function {name}"):
                 retry = partial(call, function)
                 outcome = retry(range(count), self._timeout)
+                if outcome.timed_out and episodes:  # Their environments have ended with it.
+                    raise InputError(f"timed out after {self._timeout:g} s (grpo.reward_timeout)")
                 if outcome.timed_out:
                     raise InputError(self._explain_timeout(retry, count, sample))
                 if outcome.failure:
                     raise InputError(self._explain_failure(outcome.failure, retry, count, sample))
                 scores.values.append(_numbers(outcome.result, count, sample))
                 _add_logs(scores, outcome, count)
+        if len(self.names) > len(self._functions):
+            given = [episode.reward for episode in episodes]
+            for values in scores.values if self._hosted and self._hosted.agent else ():
+                values[:] = [
+                    x if own is None else None for x, own in zip(values, given, strict=True)
+                ]
+            scores.values.append(given)
         return scores
 
     def _explain_failure(
@@ -231,11 +285,6 @@ def _add_logs(scores: Scores, outcome: Outcome, count: int) -> None:
 def _with_folded_names(row: dict[str, Any]) -> dict[str, Any]:
     """A column headed "Right Answer" can also be asked for as right_answer."""
     return {fold(name): value for name, value in row.items()} | row
-
-
-def _offered(columns: Sequence[str]) -> list[str]:
-    names = _with_folded_names(dict.fromkeys(columns))
-    return [name for name in names if name not in ("prompt", *_ALWAYS)]
 
 
 def _keywords(signature: inspect.Signature, name: str, columns: Sequence[str]) -> list[str]:

@@ -75,9 +75,14 @@ def describe_failure(error: BaseException, file: str | None = None) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
-def find_function(spec: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
-    """`modules` remembers what was loaded, so that the functions of one file share its state."""
+def find_function(spec: str, modules: dict[str, ModuleType], *also: type) -> Callable[..., Any]:
+    """`modules` remembers what was loaded, so that the functions of one file share its state.
+
+    A value of one of the types in `also` will do too.
+    """
     origin, _, name = spec.rpartition(":")
+    if not origin:
+        raise InputError(f"{spec} is not FILE:NAME or MODULE:NAME")
     if origin not in modules:
         is_file = origin.endswith(".py") or "/" in origin
         if is_file and not Path(origin).is_file():
@@ -90,7 +95,11 @@ def find_function(spec: str, modules: dict[str, ModuleType]) -> Callable[..., An
             modules[origin] = module
         except (Exception, SystemExit) as error:
             raise InputError(f"cannot load {origin}: {describe_failure(error, origin)}") from error
-    functions = {key: value for key, value in vars(modules[origin]).items() if callable(value)}
+    functions = {
+        key: value
+        for key, value in vars(modules[origin]).items()
+        if callable(value) or isinstance(value, also)
+    }
     if name not in functions:
         raise InputError(f"{origin} has no function {name}{suggest(name, functions)}")
     function: Callable[..., Any] = functions[name]

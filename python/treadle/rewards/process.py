@@ -1,4 +1,4 @@
-"""A process for the reward functions that a recipe names, which can be ended whatever they do.
+"""A process for the functions that a recipe names, which can be ended whatever they do.
 
 It lives as long as they are used, so their state lasts from call to call.
 """
@@ -13,6 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
@@ -20,8 +21,10 @@ from types import ModuleType
 from typing import Any
 
 from treadle.base import stopping
-from treadle.base.errors import InputError
+from treadle.base.errors import InputError, naming
 from treadle.distributed import child
+from treadle.rewards.host import Host, Named, Programs
+from treadle.rewards.host_link import HostLink, serve_host
 from treadle.rewards.lookup import Description, describe, find_function
 from treadle.rewards.runners import Caller, Outcome
 
@@ -29,23 +32,37 @@ _LEAVING_SECONDS = 2.0
 
 
 class RewardProcess:
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = list(names)
+    def __init__(self, names: Sequence[str], hosted: Named | None, seconds: float) -> None:
+        """`descriptions` are of the reward functions in `names`, and then of what is `hosted`."""
+        self._names, self._hosted = list(names), hosted
         self._end: Callable[[], object] | None = None
-        self.descriptions = self._start()
+        self.descriptions, self.programs = self._start(), Programs([], None)
+        if not hosted:
+            return
+        with naming("grpo.environment" if hosted.environment else "grpo.tools"):
+            try:
+                self.programs = self.ask_host("describe").result(seconds)
+            except TimeoutError:
+                self._kill()
+                raise InputError(f"timed out after {seconds:g} s (grpo.reward_timeout)") from None
+
+    def ask_host(self, method: str, *arguments: Any) -> Future[Any]:
+        """Calls a method of `Host`, from any thread."""
+        return self._link.ask(method, *arguments)
 
     def _start(self) -> list[Description]:
-        self._pipe, theirs = Pipe()
+        (self._pipe, theirs), (to_host, hosts) = Pipe(), Pipe()
         lifeline, held = os.pipe()
-        descriptors = (theirs.fileno(), lifeline)
-        with theirs:
+        descriptors = (theirs.fileno(), hosts.fileno(), lifeline)
+        self._link = HostLink(to_host)
+        with theirs, hosts:
             # In a session of its own, Ctrl-C spoils no result, and all that it starts ends with it.
             self._process = child.spawn(
                 __name__, *descriptors, pass_fds=descriptors, start_new_session=True
             )
         os.close(lifeline)
         self._end = weakref.finalize(self, _end, self._process, self._pipe, held)
-        reply = self._ask(self._names, None)
+        reply = self._ask((self._names, self._hosted), None)
         if isinstance(reply, list):
             return reply
         self.close()
@@ -85,6 +102,7 @@ class RewardProcess:
         except BaseException:
             self._kill()
             raise
+        self._link.end("a reward function has timed out (grpo.reward_timeout), in the same process")
         self._kill()
         return Outcome(timed_out=True)
 
@@ -128,29 +146,41 @@ class _Relay(io.TextIOWrapper):
         return super().write(text)
 
 
-def serve(descriptor: int, lifeline: int) -> None:
+def serve(descriptor: int, hosts: int, lifeline: int) -> None:
     """The process's own main function."""
     # The kernel ends this process group when the run's end of the lifeline closes.
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     os.set_inheritable(descriptor, False)
+    os.set_inheritable(hosts, False)
     pipe, lock, signals = Connection(descriptor), threading.RLock(), list[int]()
 
     def send(kind: str, content: object) -> None:
         with lock:
             pipe.send((kind, content))
 
-    sys.stdout, sys.stderr = _Relay(1, partial(send, "stdout")), _Relay(2, partial(send, "stderr"))
+    send_beside: Callable[[str, object], None] = send
+
+    def show(kind: str, text: str) -> None:
+        """The first pipe is read only while a reward function is called."""
+        (send if threading.current_thread() is threading.main_thread() else send_beside)(kind, text)
+
+    sys.stdout, sys.stderr = _Relay(1, partial(show, "stdout")), _Relay(2, partial(show, "stderr"))
     with suppress(EOFError, ConnectionError), stopping.handling(signals.append):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stopping.SIGNALS)
-        names, modules = pipe.recv(), dict[str, ModuleType]()
+        (names, hosted), modules = pipe.recv(), dict[str, ModuleType]()
         try:
-            functions = [find_function(name, modules) for name in names]
+            with naming("grpo.reward"):
+                functions = [find_function(name, modules) for name in names]
+            if hosted:
+                send_beside = serve_host(Host(hosted, modules), Connection(hosts))
         except InputError as error:
             return send("reply", str(error))
         homes = (modules[name.rpartition(":")[0]] for name in names)
-        send("reply", list(map(describe, functions, homes)))
+        programs = hosted.all if hosted else []
+        others = [describe(print, modules[name.rpartition(":")[0]]) for name in programs]
+        send("reply", [*map(describe, functions, homes), *others])
         caller = Caller()
         while True:
             index, arguments, logs = pipe.recv()
@@ -161,4 +191,4 @@ def serve(descriptor: int, lifeline: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv.pop(1)), int(sys.argv.pop(1)))
+    serve(*[int(sys.argv.pop(1)) for _ in range(3)])

@@ -19,6 +19,10 @@ from treadle.base.files import json_line
 from treadle.rewards.lookup import describe_failure
 
 GRACE_SECONDS = 30.0
+HELD = "treadle/environments"
+"""The argument that holds keys, in the place of `environments`."""
+ENVIRONMENTS: dict[int, Any] = {}
+"""Those that live in this process, by their episodes' keys."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,10 @@ class Caller:
                 map(_loggable, values)
             ),
         }
+        if keys := arguments.get(HELD):
+            if not all(key in ENVIRONMENTS for key in keys):
+                return Outcome(failure="takes environments, and so must be named as FILE:FUNCTION")
+            arguments["environments"] = [ENVIRONMENTS[key] for key in arguments.pop(HELD)]
         try:
             result = function(**arguments, **{name: loggers[name] for name in logs})
             result = self._wait(result) if inspect.isawaitable(result) else result

@@ -40,6 +40,20 @@ class Sample:
 
 
 @dataclass
+class OpenSampler:
+    options: str
+
+
+@dataclass
+class Advance:
+    """One pass of that sampler."""
+
+    submitted: str
+    """As JSON, like the reply's `draws`."""
+    aborted: list[int]
+
+
+@dataclass
 class Score:
     groups: bytes
     """From `engine.serialize`."""
@@ -82,7 +96,18 @@ class Leave:
     pass
 
 
-Request = Load | Sample | Score | MapRing | JoinBroadcast | Bucket | Commit | Leave
+Request = (
+    Load
+    | Sample
+    | OpenSampler
+    | Advance
+    | Score
+    | MapRing
+    | JoinBroadcast
+    | Bucket
+    | Commit
+    | Leave
+)
 
 
 @dataclass
@@ -93,6 +118,8 @@ class Reply:
     rank_spans: list[RankSpan] = field(default_factory=list)
     groups: bytes = b""
     mapped: bool = False
+    draws: str = ""
+    version: int = 0
 
 
 Report = Hello | Reply | Failure | Signalled

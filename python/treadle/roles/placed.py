@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from treadle.base.errors import RankError, WorkerError
+from treadle.base.stopping import StepGivenUpError
 from treadle.distributed.launcher import ORPHANED, is_orphan
 from treadle.engine import Group, deserialize, serialize
-from treadle.model.distributed import DistributedModel
+from treadle.model.distributed import Advance, DistributedModel, Draw
 from treadle.model.source import Source
 from treadle.model.teacher import teacher_weights
 from treadle.model.weights import Weights
@@ -104,6 +105,44 @@ class PlacedRoles:
         if self._rollout:
             return self._rollout.submit((job.step, job.micro_batch), apart)
         return self.main_thread.submit(here)
+
+    def with_sampler(
+        self, work: Callable[[Advance, int], T], options: dict[str, Any], job: JobId
+    ) -> Future[T]:
+        """`work` gets a sampler, and the version of its weights, which stay until it returns."""
+        result: Future[T] = Future()
+
+        def here() -> T:
+            with self._traced("rollout", "sample", ROLLOUT, job):
+                model = self._actor.model
+                return work(
+                    model.sampler(**options, record_routing=model.device != "cpu"), model.version
+                )
+
+        def apart(worker: WorkerConnection) -> None:
+            def advance(submitted: list[Any], aborted: list[int]) -> list[Draw]:
+                reply = worker.ask(messages.Advance(json.dumps(submitted), aborted))
+                return list(json.loads(reply.draws))
+
+            begin = time.monotonic()
+            try:
+                done = work(advance, worker.ask(messages.OpenSampler(json.dumps(options))).version)
+            except StepGivenUpError as error:  # The pool goes on, for a step that may be ending.
+                return result.set_exception(error)
+            if job.step:
+                where = (job.step, worker.spec.name, 0)
+                self._timeline.add(
+                    "rollout", begin, time.monotonic(), *where, micro_batch=job.micro_batch
+                )
+            result.set_result(done)
+
+        if not self._rollout:
+            return self.main_thread.submit(here)
+        ran = self._rollout.submit((job.step, job.micro_batch), apart)
+        ran.add_done_callback(
+            lambda _: None if result.done() else result.set_exception(ran.exception())
+        )
+        return result
 
     def score(self, groups: list[Group], job: JobId) -> Callable[[], list[Group]]:
         """A call that gives copies with the reference's scores. One apart begins at once."""

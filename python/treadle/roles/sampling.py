@@ -18,10 +18,18 @@ def sampling_options(
         "temperature": sampler.temperature,
         "top_k": sampler.top_k,
         "top_p": sampler.top_p,
+        "min_p": sampler.min_p,
         "stop_tokens": source.stop_tokens,
         "seed": settings.train.seed,
         "step": step,
         "first_index": first_index,
+    } | sampler_options(source, settings, n)
+
+
+def sampler_options(source: Source, settings: Settings, n: int) -> dict[str, Any]:
+    """The keywords of `Model.sampler`."""
+    sampler = settings.sampling
+    return {
         "micro_batch_tokens": settings.train.micro_batch_tokens,
         "max_sequences": sampler.max_sequences(n),
         "cache_bytes": sampler.cache_bytes(

@@ -43,6 +43,13 @@ class Worker:
                 self._record_routing = on_gpu or request.numerics != numerics(self._rank_group)
             case messages.Sample():
                 return self._sample(request)
+            case messages.OpenSampler():
+                options = json.loads(request.options) | {"record_routing": self._record_routing}
+                self._advance = self._model.sampler(**options)
+                return Reply(version=self._model.version)
+            case messages.Advance():
+                draws = self._advance(json.loads(request.submitted), request.aborted)
+                return Reply(draws=json.dumps(draws))
             case messages.Score():
                 return self._score(request)
             case messages.MapRing():

@@ -119,7 +119,7 @@ class Grpo:
         grpo, version = self._settings, self._actor.model.version
         self._assign_advantages(self._scaled_with(piece.micro, batch))
         if grpo.top_entropy_quantile < 1:
-            trained = [micro.groups[place] for micro, place in chosen]
+            trained = [group for micro, place in chosen for group in micro.trained([place])]
             skips = grpo.mask_truncated_completions
             engine.keep_top_entropy(trained, grpo.top_entropy_quantile, skips_truncated=skips)
         groups = piece.groups_for(version)
@@ -137,13 +137,18 @@ class Grpo:
 
     def _assign_advantages(self, batch: Sequence[MicroBatch]) -> engine.RewardStats:
         grpo, groups = self._settings, [group for micro in batch for group in micro.groups]
-        return engine.assign_advantages(
+        scores, weights = grpo_logs.scores_by_function(batch), grpo.reward_weights
+        stats = engine.assign_advantages(
             groups,
-            grpo_logs.scores_by_function(batch),
-            weights=grpo.reward_weights,
+            scores,
+            # An environment or an agent may give one more reward.
+            weights=[*weights, 1.0][: len(scores)] if weights else None,
             scale_rewards=grpo.scale_rewards,
             multi_objective_aggregation=grpo.multi_objective_aggregation,
         )
+        for micro in batch:
+            micro.pass_on_advantages()
+        return stats
 
 
 def _idle(samples: list[dict[str, Any]], updates: list[engine.StepStats]) -> str | None:

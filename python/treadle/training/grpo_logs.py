@@ -20,7 +20,7 @@ _OWN_PREFIXES = (
 _OWN_METRICS = {
     *("step", "epoch", "loss", "grad_norm", "learning_rate", "num_tokens", "skipped", "restarts"),
     *("mtp_loss", "indexer_loss", "balance_loss", "reward", "reward_std", "entropy", "kl"),
-    "frac_reward_zero_std",
+    *("frac_reward_zero_std", "tools/call_frequency", "tools/failure_frequency"),
 }
 
 
@@ -60,6 +60,11 @@ def metrics(
         result[f"rewards/{name}/skipped"] = scores.count(None)
     if settings.beta > 0:
         result["kl"] = mean([update.kl for update in updates])
+    if settings.tools or settings.environment:
+        episodes = [episode for micro in batch for episode in micro.episodes]
+        calls = sum(episode.calls for episode in episodes)
+        result["tools/call_frequency"] = calls / len(episodes)
+        result["tools/failure_frequency"] = sum(e.failures for e in episodes) / max(calls, 1)
     return result | on_policy.metrics(stream, batch, updates)
 
 
@@ -78,6 +83,14 @@ def samples(
         completions = (completion for group in micro.groups for completion in group.completions)
         for line, completion in zip(own, completions, strict=True):
             line |= {"reward": next(rewards), "advantage": completion.advantage}
+        for line, episode in zip(own, micro.episodes, strict=False):
+            line |= {
+                "prompt": episode.prompt,
+                "prompt_ids": episode.samples[0].prompt,
+                "logprobs": episode.logprobs,
+                "treadle/messages": episode.messages,
+                "treadle/paths": [{"ids": p.ids, "logprobs": p.logprobs} for p in episode.paths()],
+            }
         for column, values in micro.scores.result().extras.items():
             name = _apart(column, {"step", *own[0]})
             for line, value in zip(own, values, strict=True):

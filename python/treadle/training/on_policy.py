@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
     @property
     def groups(self) -> list[Group]:
-        return [self.micro.groups[place] for place in self.places]
+        return self.micro.trained(self.places)
 
     def groups_for(self, version: int) -> list[Group]:
         """A replay makes up for a sampler's rounding. Newer weights choose their experts anew."""
@@ -71,7 +71,7 @@ def metrics(
     completions = [c for micro in batch for group in micro.groups for c in group.completions]
     return {
         "entropy": mean([each.entropy for each in updates]),
-        "completions/mean_length": mean([len(c.ids) for c in completions]),
+        "completions/mean_length": mean([len(c.ids) - c.mask.count(0) for c in completions]),
         "completions/clipped_ratio": mean([c.finish_reason == "length" for c in completions]),
     } | stream.metrics(batch)
 

@@ -33,7 +33,7 @@ from treadle.training.loop import Loop
 from treadle.training.reference_scores import ReferenceScores
 from treadle.training.schedule import Schedule
 from treadle.training.sft import Sft
-from treadle.training.stream import RolloutStream
+from treadle.training.stream import RolloutStream, open_player
 from treadle.training.task import Resources, Task
 
 TASKS: dict[str, type[Task]] = {"sft": Sft, "grpo": Grpo, "dpo": Dpo, "distill": Distill}
@@ -57,6 +57,8 @@ class Run:
         self._teacher, self._rewards = teacher, None
         if needs.rewards:
             self._rewards = Rewards.for_run(needs.rewards, source, data, self._held_out)
+            with ExitStack() as stack:  # It checks the template.
+                open_player(recipe, source, self._rewards, stack)
         if needs.sampler:
             n, max_tokens = needs.sampler.num_generations, needs.sampler.max_completion_length
             rank_group.expect(*data.typical_group(n, max_tokens))
@@ -126,7 +128,8 @@ class Run:
             stack.enter_context(closing(self._rewards))
         roles = PlacedRoles(self._recipe, self._source, self._teacher, actor, pools)
         stack.enter_context(roles)
-        return RolloutStream(self._recipe, self._source, self._rewards, roles, actor)
+        player = open_player(self._recipe, self._source, self._rewards, stack)
+        return RolloutStream(self._recipe, self._source, self._rewards, roles, actor, player)
 
     def _score_ahead(self, checkpointer: Checkpointer, schedule: Schedule) -> ReferenceScores:
         """Of the pairs that the remaining steps and the evaluations take."""

@@ -3,26 +3,34 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 from treadle.base.errors import InputError
 from treadle.data.dataset import Dataset
 from treadle.data.sets import Prompt
 from treadle.engine import Group
+from treadle.model.distributed import Advance
 from treadle.model.source import Source
 from treadle.recipe.schema import Recipe
 from treadle.rewards.calls import Rewards, Scores
 from treadle.rewards.runners import TrainerState
 from treadle.roles.actor import Actor
 from treadle.roles.placed import JobId, PlacedRoles
-from treadle.roles.sampling import sampling_options
+from treadle.roles.sampling import sampler_options, sampling_options
 from treadle.telemetry.timeline import REWARD
 from treadle.training.schedule import Batch
+
+if TYPE_CHECKING:
+    from treadle.agents.episode import Episode
+    from treadle.agents.player import Player
+
+_TOOL_TOKENS = 256  # A guess at what a prompt gains in an episode. It sizes what is kept.
 
 
 @dataclass(eq=False)
@@ -36,12 +44,27 @@ class MicroBatch:
     """Done once `job` and `state` are those of the step that trains on it. Rewards wait for it."""
     scores: Future[Scores] = field(default_factory=Future)
     groups: list[Group] = field(default_factory=list)
-    """There once `scores` is."""
+    """There once `scores` is. With episodes, a completion stands for each."""
+    episodes: list["Episode"] = field(default_factory=list)
+    paths: list[Group] = field(default_factory=list)
+    """Those of the episodes, each with its episode's place as its index."""
     reference: Callable[[], list[Group]] | None = None
     staleness: int | None = None
     """In steps. It is set when the micro-batch is accepted for training."""
     dropped: int = 0
     """Groups that came too stale, whose prompts were sampled again."""
+
+    def trained(self, places: Collection[int]) -> list[Group]:
+        """What is trained on for these of its groups."""
+        if not self.episodes:
+            return [self.groups[place] for place in places]
+        return [p for p in self.paths if p.index * len(self.groups) // len(self.episodes) in places]
+
+    def pass_on_advantages(self) -> None:
+        """From each episode to its paths."""
+        completions = [each for group in self.groups for each in group.completions]
+        for path in self.paths:
+            path.completions[0].advantage = completions[path.index].advantage
 
 
 class RolloutStream:
@@ -52,7 +75,9 @@ class RolloutStream:
         rewards: Rewards | None,
         roles: PlacedRoles,
         actor: Actor,
+        player: "Player | None",
     ) -> None:
+        self._player = player
         self._recipe, self._sampler, self._source = recipe, recipe.sampling, source
         self.rewards, self.roles, self._actor = rewards, roles, actor
         self._versions: list[int] = []  # Of the weights at the start of each step.
@@ -140,7 +165,8 @@ class RolloutStream:
         """Waits for the reference's scores, unless the groups have them or need none."""
         if micro.reference:
             with self._actor.stop.saving_on(InputError, micro.job.step):
-                micro.groups, micro.reference = micro.reference(), None
+                scored, micro.reference = micro.reference(), None
+            (micro.paths if micro.episodes else micro.groups)[:] = scored
 
     def metrics(self, batch: Sequence[MicroBatch]) -> dict[str, float]:
         """Of a step that has ended."""
@@ -158,10 +184,38 @@ class RolloutStream:
         sampler, step = self._sampler, micro.job.step
         n = (not step and sampler.num_generations_eval) or sampler.num_generations
         options = sampling_options(self._source, self._recipe, n, *micro.draws)
-        sampled = self.roles.sample([p.ids for p in micro.prompts], options, micro.job)
+        if self._player:
+            read = sum(len(prompt.ids) + _TOOL_TOKENS for prompt in micro.prompts)
+            count = n * len(micro.prompts)
+            own = sampler_options(self._source, self._recipe, n)
+            own["keep"] = [count, read, count * sampler.max_completion_length]
+            sampled = self.roles.with_sampler(partial(self._play, micro, options), own, micro.job)
+        else:
+            sampled = self.roles.sample([p.ids for p in micro.prompts], options, micro.job)
         sampled.add_done_callback(
             lambda _: micro.settled.add_done_callback(lambda _: self._pass_on(micro, sampled))
         )
+
+    def _play(
+        self, micro: MicroBatch, options: dict[str, Any], advance: Advance, version: int
+    ) -> list[Group]:
+        """Returns the paths."""
+        assert self._player
+        stop, n = self._actor.stop, options["n"]
+        played = self._player.play(
+            micro.prompts, options, advance, lambda: stop.give_up_if_requested(micro.job.step)
+        )
+        with stop.saving_on(InputError, micro.job.step):
+            micro.episodes = episodes = played.result()
+        micro.groups = [
+            Group(
+                prompt.ids,
+                [e.completion() for e in episodes[at * n : at * n + n]],
+                weight_version=version,
+            )
+            for at, prompt in enumerate(micro.prompts)
+        ]
+        return [path for at, episode in enumerate(episodes) for path in episode.groups(at, version)]
 
     def _pass_on(self, micro: MicroBatch, sampled: Future[list[Group]]) -> None:
         needs = self._recipe.needs
@@ -171,7 +225,8 @@ class RolloutStream:
         self.roles.main_thread.submit(partial(self._reward, micro, sampled), micro.scores)
 
     def _reward(self, micro: MicroBatch, sampled: Future[list[Group]]) -> Scores:
-        micro.groups, job = sampled.result(), micro.job
+        job = micro.job
+        (micro.paths if micro.episodes else micro.groups)[:] = sampled.result()
         if not self.rewards:
             return Scores()
         span = self._actor.timeline.span("reward", job.step, REWARD, micro_batch=job.micro_batch)
@@ -181,7 +236,19 @@ class RolloutStream:
             self._actor.stop.saving_on(InputError, job.step),
             span if job.step else nullcontext(),
         ):
-            scores = self.rewards.score(micro.prompts, micro.groups, micro.state)
+            scores = self.rewards.score(micro.prompts, micro.groups, micro.state, micro.episodes)
+        if self._player:
+            self._player.release(micro.episodes)
         # A signal also reaches any process that a function has started, and so spoils its result.
         give_up()
         return scores
+
+
+def open_player(
+    recipe: Recipe, source: Source, rewards: Rewards | None, stack: ExitStack
+) -> "Player | None":
+    if not (rewards and rewards.process and recipe.grpo.has_episodes):
+        return None
+    from treadle.agents.player import Player  # Only such a run needs to load a server.
+
+    return stack.enter_context(closing(Player(recipe.grpo, source, rewards.process)))

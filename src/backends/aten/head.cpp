@@ -84,24 +84,12 @@ void join_vocabulary(const KernelCall& c) {
   c.set(1, lse);
 }
 
-// The probabilities, with zeros for the tokens that top_k and top_p cut off.
-Tensor candidates(const ops::Sample& op, const Tensor& logits, const Tensor& p) {
-  if (op.top_k == 0 && op.top_p >= 1) return p;
-  Tensor order = logits.argsort(/*stable=*/true, 1, /*descending=*/true);
-  if (op.top_k > 0) order = order.slice(1, 0, op.top_k);
-  const Tensor ranked = p.gather(1, order);
-  if (op.top_p < 1) {
-    const Tensor running = ranked.cumsum(1, at::kDouble);
-    ranked.masked_fill_(running - ranked >= op.top_p * running.narrow(1, -1, 1), 0);
-  }
-  return p.new_zeros(p.sizes()).scatter_(1, order, ranked);
-}
-
 void sample(const KernelCall& c) {
-  const auto& op = c.op<ops::Sample>();
   const Tensor logits = c.in[0].index_select(0, c.in[1]);
-  const Tensor logprobs = over_temperature(logits, op.temperature).log_softmax(1);
-  const Tensor p = logprobs.exp(), running = candidates(op, logits, p).cumsum(1, at::kDouble);
+  const SamplingRules rules(c.in[3].index_select(0, c.in[1]));
+  const Tensor logprobs = (logits / rules.temperature.type_as(logits)).log_softmax(1);
+  const Tensor p = logprobs.exp(), order = logits.argsort(/*stable=*/true, 1, /*descending=*/true);
+  const Tensor running = p.scatter(1, order, rules.cut(p.gather(1, order))).cumsum(1, at::kDouble);
   const Tensor mark = c.in[2].unsqueeze(1) * running.narrow(1, -1, 1);
   const Tensor tokens = at::searchsorted(running, mark, /*out_int32=*/false, /*right=*/true)
                             .clamp_max(logits.size(1) - 1);

@@ -101,10 +101,9 @@ void logprob_head_grad(const KernelCall& c) {
 }
 
 // As a trainer computes it whose ranks each have a share of the row.
-float logprob_by_shares(const KernelCall& c, const float* logits, int32_t id) {
+float logprob_by_shares(const KernelCall& c, const float* logits, int32_t id, float inverse) {
   const auto& op = c.op<ops::Sample>();
   const int64_t vocab = c.in[0].size(1);
-  const float inverse = inverse_of(op.temperature);
   std::vector<float> lse(op.shares);
   for (int64_t share = 0; share < op.shares; ++share) {
     const Interval own = even_share(vocab, op.shares, share);
@@ -118,24 +117,36 @@ float logprob_by_shares(const KernelCall& c, const float* logits, int32_t id) {
 }
 
 void sample(const KernelCall& c) {
-  const auto& op = c.op<ops::Sample>();
   const float* logits = floats(c.in[0]);
   const int64_t num_rows = c.in[0].size(0), vocab = c.in[0].size(1), draws = c.in[1].size(0);
   const int32_t* rows = ints(c.in[1]);
-  const cpu::SamplingRule rule{inverse_of(op.temperature), op.top_k, static_cast<float>(op.top_p)};
   int32_t* tokens = ints(c.output(0));
   float *logprobs = floats(c.output(1)), *entropy = floats(c.output(2));
+  std::vector<cpu::SamplingRule> rules;
+  for (int64_t row = 0; row < num_rows; ++row) {
+    const double* own = c.in[3].data_ptr<double>() + row * ops::Sample::kRuleWidth;
+    rules.push_back({inverse_of(own[0]), static_cast<int64_t>(own[1]), static_cast<float>(own[2]),
+                     static_cast<float>(own[3])});
+  }
 
+  // Neighbours with one rule go to the raw kernels together.
   std::vector<float> lse(num_rows), row_entropy(num_rows);
-  c.backend.cpu().softmax_stats(logits, num_rows, vocab, rule.inverse_temperature, lse.data(),
-                                row_entropy.data());
-  c.backend.cpu().sample(logits, vocab, lse.data(), rule, rows, c.in[2].data_ptr<double>(), draws,
-                         tokens);
+  for (int64_t first = 0, end = 0; first < num_rows; first = end) {
+    while (end < num_rows && rules[end] == rules[first]) ++end;
+    c.backend.cpu().softmax_stats(logits + first * vocab, end - first, vocab,
+                                  rules[first].inverse_temperature, &lse[first],
+                                  &row_entropy[first]);
+  }
+  for (int64_t first = 0, end = 0; first < draws; first = end) {
+    while (end < draws && rules[rows[end]] == rules[rows[first]]) ++end;
+    c.backend.cpu().sample(logits, vocab, lse.data(), rules[rows[first]], rows + first,
+                           c.in[2].data_ptr<double>() + first, end - first, tokens + first);
+  }
   for (int64_t i = 0; i < draws; ++i) {
     const int64_t row = rows[i];
-    const float* own = logits + row * vocab;
-    logprobs[i] = op.shares == 1 ? logprob(own[tokens[i]], rule.inverse_temperature, lse[row])
-                                 : logprob_by_shares(c, own, tokens[i]);
+    const float *own = logits + row * vocab, inverse = rules[row].inverse_temperature;
+    logprobs[i] = c.op<ops::Sample>().shares == 1 ? logprob(own[tokens[i]], inverse, lse[row])
+                                                  : logprob_by_shares(c, own, tokens[i], inverse);
     entropy[i] = row_entropy[row];
   }
 }

@@ -85,10 +85,9 @@ bool join_vocabulary(const KernelCall& c, Launcher& l) {
 
 // Its log-probabilities need not round as JoinVocabulary's do, since cuBLAS's logits do not either.
 bool sample(const KernelCall& c, Launcher& l) {
-  const auto& op = c.op<ops::Sample>();
-  return l.kernels.sample(l, {in(c.in[0]), width(c.in[0]), inverse_of(op.temperature), op.top_k,
-                              op.top_p, c.in[1].size(0), ints(c.in[1]), c.in[2].data_ptr<double>(),
-                              ints(c.output(0)), out(c.output(1)), out(c.output(2))});
+  return l.kernels.sample(
+      l, {in(c.in[0]), width(c.in[0]), c.in[3].data_ptr<double>(), c.in[1].size(0), ints(c.in[1]),
+          c.in[2].data_ptr<double>(), ints(c.output(0)), out(c.output(1)), out(c.output(2))});
 }
 
 }  // namespace

@@ -51,19 +51,24 @@ void logprob_head_grad(const KernelCall& c) {
 }
 
 void sample(const KernelCall& c) {
-  const auto& op = c.op<ops::Sample>();
   const Tensor logits = c.in[0].index_select(0, c.in[1]);  // [N, V]
-  const Tensor logprobs = (logits.to(at::kDouble) / op.temperature).log_softmax(1);
-  const Tensor order = std::get<1>(logits.sort(/*stable=*/true, 1, /*descending=*/true));
-  Tensor ranked = logprobs.exp().gather(1, order);
-  if (op.top_k > 0) ranked.slice(1, op.top_k).zero_();
-  if (op.top_p < 1) ranked = ranked * (ranked.cumsum(1) - ranked < op.top_p * ranked.sum(1, true));
+  const SamplingRules rules(c.in[3].index_select(0, c.in[1]));
+  const Tensor logprobs = (logits.to(at::kDouble) / rules.temperature).log_softmax(1);
+  const Tensor order = logits.argsort(/*stable=*/true, 1, /*descending=*/true);
+  const Tensor ranked = rules.cut(logprobs.exp().gather(1, order));
   const Tensor running = ranked.scatter(1, order, ranked).cumsum(1);
   const Tensor mark = c.in[2].unsqueeze(1) * running.narrow(1, -1, 1);
   const Tensor tokens = running.le(mark).sum(1, true).clamp_max(logits.size(1) - 1);
   c.set(0, tokens);
   c.set(1, logprobs.gather(1, tokens));
   c.set(2, -(logprobs.exp() * logprobs).sum(1));
+}
+
+void top_tokens(const KernelCall& c) {
+  const Tensor logits = c.in[0].index_select(0, c.in[1]);
+  const auto [values, ids] = logits.topk(c.op<ops::TopTokens>().count, 1);
+  c.set(0, ids);
+  c.set(1, values - logits.gather(1, c.in[2].to(at::kLong).unsqueeze(1)));
 }
 
 constexpr HeadProducts kReferenceProducts{
@@ -82,7 +87,8 @@ constexpr HeadProducts kReferenceProducts{
 void add_reference_head_kernels(KernelTable& table) {
   table.insert({{"logprob_head", logprob_head},
                 {"logprob_head_grad", logprob_head_grad},
-                {"sample", sample}});
+                {"sample", sample},
+                {"top_tokens", top_tokens}});
   add_divergence_kernels<kReferenceProducts>(table);
 }
 

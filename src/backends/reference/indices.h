@@ -31,6 +31,26 @@ inline Tensor by_head(const Tensor& x, int64_t heads) {
 }
 inline Tensor by_token(const Tensor& x) { return x.transpose(0, 1).flatten(1); }
 
+// The columns of ops::Sample's rules.
+struct SamplingRules {
+  Tensor temperature, top_k, top_p, min_p;
+
+  explicit SamplingRules(const Tensor& rules)
+      : temperature(rules.narrow(1, 0, 1)),
+        top_k(rules.narrow(1, 1, 1)),
+        top_p(rules.narrow(1, 2, 1)),
+        min_p(rules.narrow(1, 3, 1)) {}
+
+  // Of probabilities in descending order, zeroes those that the rules cut off.
+  Tensor cut(const Tensor& ranked) const {
+    const Tensor places = at::arange(ranked.size(1), top_k.options());
+    const Tensor kept = ranked.masked_fill((top_k > 0) & (places >= top_k), 0);
+    const Tensor running = kept.cumsum(1, at::kDouble);
+    const Tensor is_tail = (top_p < 1) & (running - kept >= top_p * running.narrow(1, -1, 1));
+    return kept.masked_fill(is_tail | (kept < min_p * kept.narrow(1, 0, 1)), 0);
+  }
+};
+
 // 0 is no cap.
 inline Tensor soft_capped(const Tensor& logits, double cap) {
   return cap == 0 ? logits : (logits / cap).tanh() * cap;

@@ -140,11 +140,11 @@ TEST_P(CudaKernels, SampleDrawsFromWhatTheCutsLeave) {
 
     const int64_t draws = std::ssize(uniforms);
     const Ints rows(draws, 1);
+    const Doubles rules = {1, 1, 1, 1, 1 / double{kInverse}, 1.0 * c.top_k, c.top_p, 0};
     Ints tokens(draws, -1);
     Array logprobs = unwritten(draws, wide()), entropies = unwritten(draws, wide());
-    ASSERT_TRUE(
-        kernels().sample(queue_, {logits, c.vocab, kInverse, c.top_k, c.top_p, draws, rows.data(),
-                                  uniforms.data(), tokens.data(), logprobs, entropies}));
+    ASSERT_TRUE(kernels().sample(queue_, {logits, c.vocab, rules.data(), draws, rows.data(),
+                                          uniforms.data(), tokens.data(), logprobs, entropies}));
     EXPECT_EQ(tokens, expected) << c.vocab << " " << c.top_k << " " << c.top_p;
     Doubles expected_logprobs;
     for (const int32_t token : expected) expected_logprobs.push_back(logp[token]);
@@ -165,10 +165,11 @@ TEST_P(CudaKernels, SampleStaysInRangeWhenLogitsAreNotFinite) {
       if (damage != -kInf && top_k != 5) logits.set(3, 1);
       const int32_t row = 0;
       const double uniform = 0.99;
+      const Doubles rule = {1, 1.0 * top_k, 0.9, 0.1};
       int32_t token = -1;
       Array logprob(Doubles(1), wide()), entropy(Doubles(1), wide());
       ASSERT_TRUE(kernels().sample(
-          queue_, {logits, 40, 1, top_k, 0.9, 1, &row, &uniform, &token, logprob, entropy}));
+          queue_, {logits, 40, rule.data(), 1, &row, &uniform, &token, logprob, entropy}));
       EXPECT_TRUE(token >= 0 && token < 40) << token;
       EXPECT_FALSE(std::isfinite(logprob.values()[0]));
     }

@@ -139,11 +139,12 @@ std::vector<std::pair<Tokens, std::vector<float>>> sample(const std::shared_ptr<
   CudaGraphRecorder::set_maker(
       at::kPrivateUse1,
       records ? some : [](Device) { return std::unique_ptr<CudaGraphRecorder>(); });
-  const SamplingOptions options{
-      .n = 3, .max_tokens = 20, .stop_tokens = {1, 2, 3, 4}, .max_sequences = 7};
+  model->sampler.reset();  // With its cache and its recorder.
+  const SamplingSettings options{.n = 3, .max_tokens = 20, .stop_tokens = {1, 2, 3, 4}};
   std::vector<std::pair<Tokens, std::vector<float>>> drawn;
   for (const Group& group :
-       Rollout(model, {{5, 6, 7}, Tokens(252, 9), {8}, {20, 21}}, options).finish()) {
+       Rollout(model, {{5, 6, 7}, Tokens(252, 9), {8}, {20, 21}}, options, {.max_sequences = 7})
+           .finish()) {
     for (const Completion& completion : group.completions)
       drawn.emplace_back(completion.ids, completion.logprobs);
   }

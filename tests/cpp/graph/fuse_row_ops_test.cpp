@@ -40,8 +40,7 @@ TEST(FuseRowOps, JoinsEveryResidualAndGateInTraining) {
 
 TEST(FuseRowOps, WritesTurnedKeysStraightToTheCache) {
   const ModelDefinition model = three_layers_of_experts();
-  Stage stage =
-      compile_decoding(sampling_graph(model, ops::Sample(1, 0, 1)), Partition(model), 0).stages[0];
+  Stage stage = compile_decoding(sampling_graph(model), Partition(model), 0).stages[0];
   fuse_row_ops(stage);
   EXPECT_EQ(occurrences(stage, "rope_cache_write"), 3);
   EXPECT_EQ(occurrences(stage, "rope"), 3);

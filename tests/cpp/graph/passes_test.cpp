@@ -113,7 +113,7 @@ TEST(Recompute, FullKeepsOneValueForEachLayer) {
 }
 
 TEST(UseKvCache, ChangesOnlyTheKeys) {
-  Graph graph = sampling_graph(tiny_llama(), ops::Sample(1, 0, 1));
+  Graph graph = sampling_graph(tiny_llama());
   const int products = count(graph, "linear");
   use_kv_cache(graph);
   const std::vector<CacheInput> caches = caches_of(graph);

@@ -327,4 +327,4 @@ def test_a_window_bounds_the_cache(tmp_path):
     assert len(next(windowed.sample([[1]], **options)).completions[0].ids) == 1
     _, full = make_pair("mistral", tmp_path, sliding_window=None, **wide)
     with pytest.raises(_engine.InputError, match="KV cache"):
-        full.sample([[1]], **options)
+        next(full.sample([[1]], **options))

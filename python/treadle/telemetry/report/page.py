@@ -99,7 +99,20 @@ def _short(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
+def _turn(message: dict[str, Any]) -> str:
+    calls = message.get("tool_calls")
+    functions = (
+        (c.get("function") for c in calls if isinstance(c, dict)) if isinstance(calls, list) else ()
+    )
+    made = (
+        f"\n  calls {f.get('name')} with {_readable(f.get('arguments'))}"
+        for f in functions
+        if isinstance(f, dict)
+    )
+    return f"{message.get('role')}: {_readable(message.get('content'))}{''.join(made)}"
+
+
 def _readable(prompt: Any) -> str:
     if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
-        return "\n".join(f"{m.get('role')}: {_readable(m.get('content'))}" for m in prompt)
+        return "\n".join(map(_turn, prompt))
     return prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)

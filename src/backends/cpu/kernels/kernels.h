@@ -68,12 +68,15 @@ struct Swiglu {
 };
 
 // The distribution that a token is drawn from: softmax(logits * inverse_temperature), cut to the
-// top_k likeliest (0: all), then to the fewest likeliest that hold top_p of what is left.
-// Ties go to the lower id.
+// top_k likeliest (0: all), then to the fewest likeliest that hold top_p of what is left, then to
+// those at least min_p times as likely as the likeliest. Ties go to the lower id.
 struct SamplingRule {
   float inverse_temperature = 1;
   int64_t top_k = 0;
   float top_p = 1;
+  float min_p = 0;
+
+  bool operator==(const SamplingRule&) const = default;
 };
 
 struct AdamWStep {

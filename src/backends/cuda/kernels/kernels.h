@@ -143,9 +143,7 @@ struct JoinVocabulary {
 struct Sample {
   In logits;
   int vocab = 0;
-  float inverse_temperature = 1;
-  int64_t top_k = 0;
-  double top_p = 1;
+  const double* rules = nullptr;  // Four for each row of logits; see ops::Sample.
   int64_t draws = 0;
   const int32_t* rows = nullptr;
   const double* uniforms = nullptr;

@@ -2,6 +2,7 @@
 // vector passes over the row, where sorting a flat distribution would take milliseconds.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "backends/cpu/kernels/parallel.h"
 #include "backends/cpu/kernels/scratch.h"
@@ -62,6 +63,15 @@ class Candidates {
         has_enough = kept >= needed;
       }
     }
+  }
+
+  // Keeps those whose logit is at most `margin` below the largest.
+  void keep_near_peak(float margin) {
+    const float least = max_of(logits_, width_) - margin;
+    for_each_vector(0, width_, [&](int64_t i, auto count) {
+      store(weights_ + i, load(logits_ + i, count) >= least ? load(weights_ + i, count) : Vec{},
+            count);
+    });
   }
 
   // The first token at which the running weight exceeds `target`. If rounding leaves none, the
@@ -130,6 +140,7 @@ void sample_row(const float* logits, int64_t width, float lse, const SamplingRul
   }
   candidates.weigh_by_probability(rule.inverse_temperature, lse);
   if (rule.top_p < 1) candidates.keep_likeliest(rule.top_p * candidates.total());
+  if (rule.min_p > 0) candidates.keep_near_peak(-std::log(rule.min_p) / rule.inverse_temperature);
   const double total = candidates.total();
   for (int64_t i = 0; i < draws; ++i) {
     tokens[i] = static_cast<int32_t>(candidates.find(uniforms[i] * total));
