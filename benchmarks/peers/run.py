@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.metadata
 import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -84,6 +85,9 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each contender")
     options = parser.parse_args()
+    if options.workloads == parser.get_default("workloads") and not shutil.which("llama-server"):
+        print("Leaving out `serve`: llama-server is not on the path.", file=sys.stderr)
+        options.workloads.remove("serve")
     chosen = [text.partition(":") for text in options.workloads]
     if unknown := {name for name, _, _ in chosen} - {*WORKLOADS, *TABLES}:
         parser.error(f"unknown {unknown.pop()}; choose from {', '.join([*WORKLOADS, *TABLES])}")
