@@ -13,7 +13,7 @@ configure = $(BIN)/cmake -S . -B build/$(1) -G Ninja -DPython_EXECUTABLE=$(BIN)/
 CTEST = OMP_WAIT_POLICY=passive $(BIN)/ctest -j $(JOBS) --output-on-failure
 CPP_FILES = $(shell find src tests benchmarks examples -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build quickstart quick test sanitize quick-lint lint format bench check-install oldest-torch clean
+.PHONY: build quickstart quick test sanitize quick-lint lint format bench wheel check-install oldest-torch clean
 
 build: .venv/build.stamp
 	$(call configure,dev)
@@ -66,6 +66,20 @@ bench: build .venv/bench.stamp
 	$(call configure,bench,-DTREADLE_TORCH=OFF -DTREADLE_PYTHON=OFF -DTREADLE_BENCHMARKS=ON)
 	$(BIN)/cmake --build build/bench -j $(JOBS) --target limits
 	$(BIN)/python benchmarks/peers/run.py $(WORKLOADS)
+
+# For the torch in .venv, or for the release that TORCH names. What torch loads stays out of it.
+WHEEL_ENV = $(if $(TORCH),$(CURDIR)/build/torch-$(TORCH),$(CURDIR)/.venv)
+wheel: .venv/wheel.stamp
+	@scripts/need openssl
+ifdef TORCH
+	$(PYTHON) -m venv $(WHEEL_ENV)
+	$(BIN)/python -m pip --python $(WHEEL_ENV)/bin/python install --no-compile --group build torch==$(TORCH)
+endif
+	rm -rf build/unrepaired
+	$(WHEEL_ENV)/bin/python -m pip wheel --no-deps --no-build-isolation -w build/unrepaired \
+	  -Cbuild-dir=build/wheel$(TORCH) .
+	$(BIN)/auditwheel repair -w dist build/unrepaired/*.whl \
+	  $(foreach name,torch c10 gomp cuda,--exclude 'lib$(name)*')
 
 check-install:
 	@scripts/need compiler ccache python:$(PYTHON)

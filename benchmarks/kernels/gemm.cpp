@@ -32,21 +32,22 @@ class Gemm {
   const Buffer x, y;
 };
 
-void forward(benchmark::State& state, bool is_bf16) {
+void forward(benchmark::State& state, DType dtype) {
   Gemm g(state);
   while (state.KeepRunning()) {
-    fastest().linear(g.x.get(), g.m, {g.next_weights(), is_bf16, g.out, g.in}, nullptr, g.y.get());
+    fastest().linear(g.x.get(), g.m, {g.next_weights(), dtype, g.out, g.in}, nullptr, g.y.get());
   }
-  state.SetBytesProcessed(state.iterations() * g.out * g.in * (is_bf16 ? 2 : 4));
+  state.SetBytesProcessed(state.iterations() * byte_size(dtype, g.out * g.in));
 }
 
-void linear(benchmark::State& state) { forward(state, false); }
-void linear_bf16(benchmark::State& state) { forward(state, true); }
+void linear(benchmark::State& state) { forward(state, DType::f32); }
+void linear_bf16(benchmark::State& state) { forward(state, DType::bf16); }
 
 void input_grad(benchmark::State& state) {
   Gemm g(state);
   while (state.KeepRunning()) {
-    fastest().linear_input_grad(g.y.get(), g.m, {g.next_weights(), false, g.out, g.in}, g.x.get());
+    fastest().linear_input_grad(g.y.get(), g.m, {g.next_weights(), DType::f32, g.out, g.in},
+                                g.x.get());
   }
 }
 

@@ -107,7 +107,7 @@ void head_linear(benchmark::State& state, const Model& m, Pass pass) {
   const Buffer a = random_floats(tokens * m.heads * m.head_values);
   const Buffer b = random_floats(tokens * m.heads * m.value_width);
   const Buffer weights = random_floats(rows * m.value_width);
-  const Matrix w{weights.get(), false, rows, m.value_width};
+  const Matrix w{weights.get(), DType::f32, rows, m.value_width};
   const SparseKernels& set = fastest().sparse;
   while (state.KeepRunning()) {
     if (pass == Pass::forward) {
@@ -131,7 +131,7 @@ void grouped_linear(benchmark::State& state, Pass pass) {
   }
   const Buffer x = random_floats(offsets.back() * in), y = random_floats(offsets.back() * out);
   const Buffer weights = random_floats(experts * out * in);
-  const Matrix w{weights.get(), false, out, in};
+  const Matrix w{weights.get(), DType::f32, out, in};
   const SparseKernels& set = fastest().sparse;
   while (state.KeepRunning()) {
     if (pass == Pass::forward) {

@@ -29,6 +29,8 @@ class ModelInfo:
     """In a checkpoint with a tensor for each expert."""
     has_adapters: bool
     position_limit: int | None
+    trained_head_rows: list[int] | None
+    """Beside adapters. None stands for all."""
     """The longest sequence that a model with learned positions can take."""
     training_notes: list[str]
     """What training does differently from what the config says."""
@@ -38,7 +40,12 @@ class ModelInfo:
 @final
 class Lora:
     def __init__(
-        self, *, rank: int = 8, alpha: float | None = None, targets: Sequence[str] = ()
+        self,
+        *,
+        rank: int = 8,
+        alpha: float | None = None,
+        targets: Sequence[str] = (),
+        modules_to_save: Sequence[str] = (),
     ) -> None: ...
 
 @final
@@ -56,6 +63,9 @@ class Tuning:
         balance_loss_weight: float = 0.0,
         router_bias_rate: float = 0.0,
         train_per_layer_embeddings: bool = False,
+        quantize: Literal["none", "as_stored", "nf4"] = "none",
+        new_rows: Sequence[tuple[int, Sequence[int]]] = (),
+        trained_tokens: Sequence[int] = (),
     ) -> None: ...
 
 def describe(config: str, tuning: Tuning | None = None) -> ModelInfo:
@@ -77,6 +87,7 @@ class Parallel:
         schedule: str = "1f1b",
         layout: str | None = None,
         simplify: bool = True,
+        fsdp: bool = False,
         typical_length: int = 1024,
         target_share: float = 1.0,
     ) -> None: ...
@@ -168,7 +179,13 @@ class Model:
         self, examples: Sequence[Example], *, micro_batch_tokens: int = 4096
     ) -> list[float]:
         """Over each example's targets."""
-    def load_teacher_head(self, folder: _Path, config: str) -> None:
+    def load_teacher_head(
+        self,
+        folder: _Path,
+        config: str,
+        adapter: _Path | None = None,
+        new_rows: Sequence[tuple[int, Sequence[int]]] = (),
+    ) -> None:
         """Reads the matrix that turns a teacher's states into logits."""
     def sample(
         self,
@@ -456,7 +473,7 @@ class Trainer:
     ) -> None:
         """`loss` turns a torch tensor of target log-probs for each example into a scalar."""
     def optim_step(self, lr: float) -> StepStats: ...
-    def save_state(self, folder: _Path) -> None:
+    def save_state(self, folder: _Path, *, with_base: bool = True) -> None:
         """Writes a folder that `Model.load` opens with the exact weights and source dtypes.
 
         It holds the optimizer's state too. Files are flushed to disk; the caller renames the
@@ -470,8 +487,10 @@ class Trainer:
     def _gradients(self) -> Mapping[str, bytes]:
         """For tests: the pending, normalised fp32 gradient of each checkpoint tensor."""
 
-def export_checkpoint(
+def export_model(
     folder: _Path,
+    config: str,
+    tuning: Tuning | None,
     out: _Path,
     *,
     dtype: _StoredDType | None = None,
@@ -479,8 +498,8 @@ def export_checkpoint(
 ) -> None:
     """Writes what a model loaded from `folder` would, holding one tensor at a time."""
 
-def export_adapters(folder: _Path, out: _Path, base_model: str) -> None:
-    """The same for its adapters alone, as a peft folder."""
+def export_adapters(config: str, adapters: _Path, out: _Path) -> None:
+    """The same for a checkpoint's adapters alone, as a peft folder."""
 
 def check_files(folder: _Path, config: str, tuning: Tuning | None) -> None:
     """Raises what `Model.load` would of the files' headers."""

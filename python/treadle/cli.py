@@ -12,6 +12,7 @@ from treadle.base.errors import InputError, RankError, printable, suggest
 # By name: the module, which is imported only when the command runs, and a line of help.
 COMMANDS = {
     "train": ("treadle.commands.train", "run a recipe, or resume its run"),
+    "eval": ("treadle.commands.evaluate", "compare models on a recipe's held-out data"),
     "generate": ("treadle.commands.generate", "sample completions of prompts"),
     "serve": ("treadle.commands.serve", "answer requests as OpenAI's API does"),
     "chat": ("treadle.commands.chat", "talk to a model in the terminal"),
@@ -19,7 +20,7 @@ COMMANDS = {
     "plan": ("treadle.commands.plan", "predict a recipe's memory and speed, and find layouts"),
     "export": ("treadle.commands.export", "write a checkpoint as a Hugging Face folder"),
     "opt": ("treadle.commands.opt", "simplify the collectives of an HLO module"),
-    "report": ("treadle.commands.report", "write a run's curves, timeline and samples as a page"),
+    "report": ("treadle.commands.report", "write a page on how a run learns, or compare runs"),
     "bench": ("treadle.commands.bench", "time channels beside the bare socket or memcpy"),
     "recipes": ("treadle.commands.recipes", "list the built-in recipes, or print one"),
     "doctor": ("treadle.commands.doctor", "show versions and kernels, and check the kernels"),

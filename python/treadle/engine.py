@@ -14,10 +14,11 @@ with warnings.catch_warnings():
             f"torch cannot be imported ({error}); install torch=={TORCH_VERSION}", name="treadle"
         ) from error
 
-if str(torch.__version__).split("+")[0] != TORCH_VERSION.split("+")[0]:
+if (_built := TORCH_VERSION.split("+")[0]) != (_found := str(torch.__version__).split("+")[0]):
     raise ImportError(
         f"treadle was built against torch {TORCH_VERSION}, but torch {torch.__version__} is "
-        f"installed; install torch=={TORCH_VERSION} or build treadle again",
+        f"installed; run `pip install torch=={_built}`, or keep yours and install the wheel "
+        f"that `make wheel TORCH={_found}` builds in treadle's source",
         name="treadle",
     )
 

@@ -45,12 +45,15 @@ Backend::Backend(const cpu::Kernels* cpu) : cpu_(cpu), name_(cpu ? cpu->name : "
   add_reference_share_kernels(kernels_);
   add_reference_recurrent_kernels(kernels_);
   add_reference_fused_kernels(kernels_);
+  add_reference_packed_kernels(kernels_);
+  add_replace_rows_kernels(kernels_);
   if (!cpu_) return;
   add_tuned_expert_kernels(kernels_);
   add_tuned_latent_kernels(kernels_);
   add_tuned_layer_kernels(kernels_);
   add_tuned_recurrent_kernels(kernels_);
   add_tuned_head_kernels(kernels_);
+  add_tuned_packed_kernels(kernels_);
 }
 
 Backend Backend::for_device(Device device, std::string_view name, const Rejected& rejected) {

@@ -119,6 +119,8 @@ void add_reference_latent_kernels(KernelTable& table);
 void add_reference_recurrent_kernels(KernelTable& table);
 void add_reference_fused_kernels(KernelTable& table);
 void add_reference_share_kernels(KernelTable& table);
+void add_reference_packed_kernels(KernelTable& table);
+void add_replace_rows_kernels(KernelTable& table);
 // Runs the op's reference kernel with fp32 in place of bf16, and rounds its outputs.
 void run_widened_reference(const KernelCall& call);
 void widen_reference_kernels(KernelTable& table);
@@ -133,5 +135,6 @@ void add_tuned_latent_kernels(KernelTable& table);
 void add_tuned_layer_kernels(KernelTable& table);
 void add_tuned_recurrent_kernels(KernelTable& table);
 void add_tuned_head_kernels(KernelTable& table);
+void add_tuned_packed_kernels(KernelTable& table);
 
 }  // namespace treadle

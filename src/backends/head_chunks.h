@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/device.h"
+#include "backends/backend.h"
 
 namespace treadle {
 
@@ -17,6 +17,15 @@ struct HeadChunk {
   Tensor targets_of(const Tensor& x) const { return x.narrow(0, first_target, targets); }
   bool is_in(const Tensor& kept) const { return first_row + rows <= kept.size(0); }
 };
+
+// Fills in a LogProbHead's `best` for the rows from `first_row` on, if that is wanted.
+inline void note_best(const KernelCall& c, int64_t first_row, const Tensor& logits) {
+  if (!c.out[3].wanted) return;
+  const auto [largest, ids] = logits.max(1);
+  const Tensor best = c.output(3).narrow(0, first_row, logits.size(0));
+  best.select(1, 0).copy_(largest);
+  best.select(1, 1).copy_(ids);
+}
 
 inline std::vector<HeadChunk> head_chunks(int64_t rows, int64_t chunk_rows,
                                           const Tensor& target_rows) {

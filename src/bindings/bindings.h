@@ -70,6 +70,7 @@ struct ModelInfo {
   std::set<std::string> config_keys;
   int64_t head_width;
   double logit_cap;
+  std::optional<std::vector<int32_t>> trained_head_rows{std::in_place};
 };
 
 // What the loss makes of a Python list of its rows.

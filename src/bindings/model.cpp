@@ -15,13 +15,18 @@ using ModelPtr = std::shared_ptr<SharedModel>;
 LoadOptions make_tuning(const std::optional<LoraOptions>& lora, const std::optional<Path>& adapter,
                         double mtp_loss_weight, double indexer_loss_weight,
                         const std::string& indexer_loss, double balance_loss_weight,
-                        double router_bias_rate, bool train_per_layer_embeddings) {
+                        double router_bias_rate, bool train_per_layer_embeddings,
+                        const std::string& quantize, const NewRows& new_rows,
+                        const std::vector<int32_t>& trained_tokens) {
   LoadOptions options;
   options.auxiliary = {mtp_loss_weight, indexer_loss_weight,
                        choose<bool>("indexer_loss", indexer_loss, {"sparse", "dense"}),
                        balance_loss_weight, router_bias_rate};
   options.train_per_layer_embeddings = train_per_layer_embeddings;
+  options.quantize = choose<Quantize>("quantize", quantize, {"none", "as_stored", "nf4"});
   options.lora = lora;
+  options.new_rows = new_rows;
+  options.trained_tokens = trained_tokens;
   options.adapter = adapter.value_or(Path());
   return options;
 }
@@ -141,7 +146,12 @@ ModelInfo::ModelInfo(const ModelDefinition& model)
       training_notes(model.training_notes),
       config_keys(model.config.consulted()),
       head_width(head_parameter(model).shape[1]),
-      logit_cap(model.logit_cap) {}
+      logit_cap(model.logit_cap) {
+  for (const auto& [stored, rows] : model.saved) {
+    if (stored.pieces[0].parameter != head_parameter(model).name) continue;
+    trained_head_rows = rows.empty() ? std::nullopt : std::optional(rows);
+  }
+}
 
 void bind_model(py::module_& m) {
   py::class_<ModelInfo>(m, "ModelInfo")
@@ -151,22 +161,25 @@ void bind_model(py::module_& m) {
       .def_readonly("num_trainable", &ModelInfo::num_trainable)
       .def_readonly("num_tensors", &ModelInfo::num_tensors)
       .def_readonly("has_adapters", &ModelInfo::has_adapters)
+      .def_readonly("trained_head_rows", &ModelInfo::trained_head_rows)
       .def_readonly("position_limit", &ModelInfo::position_limit)
       .def_readonly("training_notes", &ModelInfo::training_notes)
       .def_readonly("config_keys", &ModelInfo::config_keys);
   py::class_<LoraOptions>(m, "Lora").def(
-      py::init<int64_t, std::optional<double>, std::vector<std::string>>(), py::kw_only(),
-      "rank"_a = LoraOptions().rank, "alpha"_a = py::none(), "targets"_a = py::tuple());
+      py::init<int64_t, std::optional<double>, std::vector<std::string>,
+               std::vector<std::string>>(),
+      py::kw_only(), "rank"_a = LoraOptions().rank, "alpha"_a = py::none(),
+      "targets"_a = py::tuple(), "modules_to_save"_a = py::tuple());
   py::class_<LoadOptions>(m, "Tuning")
       .def(py::init(&make_tuning), py::kw_only(), "lora"_a = py::none(), "adapter"_a = py::none(),
            "mtp_loss_weight"_a = 0.0, "indexer_loss_weight"_a = 0.0, "indexer_loss"_a = "sparse",
            "balance_loss_weight"_a = 0.0, "router_bias_rate"_a = 0.0,
-           "train_per_layer_embeddings"_a = false);
+           "train_per_layer_embeddings"_a = false, "quantize"_a = "none",
+           "new_rows"_a = py::tuple(), "trained_tokens"_a = py::tuple());
   m.def(
       "describe",
       [](const std::string& config, const std::optional<LoadOptions>& tuning) {
-        return ModelInfo(
-            define_with_adapters(Config::parse(config), tuning.value_or(LoadOptions())));
+        return ModelInfo(define_tuned(Config::parse(config), tuning.value_or(LoadOptions())));
       },
       "config"_a, "tuning"_a = py::none());
 
@@ -195,10 +208,16 @@ void bind_model(py::module_& m) {
       .def("sum_logprobs", &sum_logprobs, "examples"_a, py::kw_only(), budget)
       .def(
           "load_teacher_head",
-          [](SharedModel& self, const Path& folder, const std::string& config) {
-            self.run([&] { self.model->load_teacher_head(folder, Config::parse(config)); });
+          [](SharedModel& self, const Path& folder, const std::string& config,
+             const std::optional<Path>& adapter, const NewRows& new_rows) {
+            LoadOptions options;
+            options.adapter = adapter.value_or(Path());
+            options.new_rows = new_rows;
+            self.run([&] {
+              self.model->load_teacher_head({folder, Config::parse(config), options});
+            });
           },
-          "folder"_a, "config"_a)
+          "folder"_a, "config"_a, "adapter"_a = py::none(), "new_rows"_a = py::tuple())
       .def("save", &save, "folder"_a, py::kw_only(), "dtype"_a = py::none(),
            "shard_bytes"_a = SaveOptions().shard_bytes)
       .def(
@@ -211,14 +230,20 @@ void bind_model(py::module_& m) {
 
   const py::call_guard<py::gil_scoped_release> unlocked;
   m.def(
-      "export_checkpoint",
-      [](const Path& folder, const Path& out, const std::optional<std::string>& dtype,
-         int64_t shard_bytes) {
-        export_checkpoint(folder, out, {dtype.value_or(""), shard_bytes});
+      "export_model",
+      [](const Path& folder, const std::string& config, const std::optional<LoadOptions>& tuning,
+         const Path& out, const std::optional<std::string>& dtype, int64_t shard_bytes) {
+        export_model({folder, Config::parse(config), tuning.value_or(LoadOptions())}, out,
+                     {dtype.value_or(""), shard_bytes});
       },
-      "folder"_a, "out"_a, py::kw_only(), "dtype"_a = py::none(),
+      "folder"_a, "config"_a, "tuning"_a, "out"_a, py::kw_only(), "dtype"_a = py::none(),
       "shard_bytes"_a = SaveOptions().shard_bytes, unlocked);
-  m.def("export_adapters", &export_adapters, "folder"_a, "out"_a, "base_model"_a, unlocked);
+  m.def(
+      "export_adapters",
+      [](const std::string& config, const Path& adapters, const Path& out) {
+        export_adapters(Config::parse(config), adapters, out);
+      },
+      "config"_a, "adapters"_a, "out"_a, unlocked);
   m.def(
       "check_files",
       [](const Path& folder, const std::string& config, const std::optional<LoadOptions>& tuning) {

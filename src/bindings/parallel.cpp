@@ -6,11 +6,11 @@ namespace treadle::bindings {
 namespace {
 
 Parallel make_parallel(int dp, int tp, int pp, int vpp, int cp, int ep, const std::string& schedule,
-                       const std::optional<std::string>& layout, bool simplify,
+                       const std::optional<std::string>& layout, bool simplify, bool fsdp,
                        int64_t typical_length, double target_share) {
-  return {{dp, tp, pp, cp, ep}, vpp,      parse_schedule(schedule),
-          layout.value_or(""),  simplify, typical_length,
-          target_share};
+  return {{dp, tp, pp, cp, ep}, vpp,         parse_schedule(schedule),
+          layout.value_or(""),  simplify,    fsdp,
+          typical_length,       target_share};
 }
 
 std::span<char> bytes_of(const py::buffer_info& buffer) {
@@ -47,7 +47,7 @@ void bind_parallel(py::module_& m) {
   py::class_<Parallel>(m, "Parallel")
       .def(py::init(&make_parallel), py::kw_only(), "dp"_a = 1, "tp"_a = 1, "pp"_a = 1, "vpp"_a = 1,
            "cp"_a = 1, "ep"_a = 1, "schedule"_a = "1f1b", "layout"_a = py::none(),
-           "simplify"_a = true, "typical_length"_a = defaults.typical_length,
+           "simplify"_a = true, "fsdp"_a = false, "typical_length"_a = defaults.typical_length,
            "target_share"_a = defaults.target_share);
   py::class_<World>(m, "World")
       .def(py::init<int, const std::map<Ranks, std::string>&>(), "rank"_a, "groups"_a);
@@ -57,7 +57,7 @@ void bind_parallel(py::module_& m) {
       [](const std::string& config, const std::optional<LoadOptions>& tuning,
          const Parallel& parallel) {
         const ModelDefinition model =
-            define_with_adapters(Config::parse(config), tuning.value_or(LoadOptions()));
+            define_tuned(Config::parse(config), tuning.value_or(LoadOptions()));
         return Partition(model, parallel).process_groups();
       },
       "config"_a, "tuning"_a, "parallel"_a);

@@ -125,10 +125,10 @@ void bind_trainer(py::module_& m) {
           "lr"_a)
       .def(
           "save_state",
-          [](SharedTrainer& self, const Path& folder) {
-            self.model->run([&] { self.trainer.save_state(folder); });
+          [](SharedTrainer& self, const Path& folder, bool with_base) {
+            self.model->run([&] { self.trainer.save_state(folder, with_base); });
           },
-          "folder"_a)
+          "folder"_a, py::kw_only(), "with_base"_a = true)
       .def(
           "load_state",
           [](SharedTrainer& self, const Path& folder) {

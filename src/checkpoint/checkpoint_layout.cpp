@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/packed.h"
 #include "checkpoint/stochastic_rounding.h"
 
 namespace treadle {
@@ -24,6 +25,45 @@ void for_each_piece(const StoredTensor& stored, const Tensor& data, Visit visit)
 bool is_kept(const StoredTensor& stored, const Slices& slices) {
   return std::ranges::any_of(stored.pieces,
                              [&](const Piece& piece) { return slices.touches(piece); });
+}
+
+// The same from a file, for the pieces that `wants`. Where it can, it reads them in parts, so that
+// a large tensor is never held.
+template <typename Wants, typename Visit>
+void read_pieces(const StoredTensor& stored, const FileTensor& tensor, Wants wants, Visit visit) {
+  constexpr int64_t kPart = int64_t{1} << 22;
+  if (std::ranges::none_of(stored.pieces, wants)) return;
+  if (tensor.decode || stored.transposed_rows) return for_each_piece(stored, tensor.read(), visit);
+  int64_t offset = 0;
+  for (const Piece& piece : stored.pieces) {
+    const int64_t step = stored.swaps_last_dims ? piece.count : kPart;
+    for (int64_t done = 0; done < piece.count; done += step) {
+      const Piece part{piece.parameter, piece.offset + done, std::min(step, piece.count - done)};
+      if (!wants(part)) continue;
+      const Tensor data = tensor.read(offset + done, part.count);
+      visit(part,
+            stored.swaps_last_dims ? data.view({-1, stored.shape.back()}).t().flatten() : data);
+    }
+    offset += piece.count;
+  }
+}
+
+// Whether each piece begins a block of the file's, so that it can be taken as it is.
+bool has_packed_pieces(const StoredTensor& stored, const FileTensor& tensor) {
+  return tensor.blocks &&
+         std::all_of(stored.pieces.begin(), stored.pieces.end() - 1, [&](const Piece& piece) {
+           return piece.count % block_size(tensor.format) == 0;
+         });
+}
+
+void distribute_blocks(const StoredTensor& stored, const FileTensor& tensor, const Slices& target) {
+  if (!is_kept(stored, target)) return;
+  const Tensor blocks = tensor.blocks();
+  int64_t offset = 0;
+  for (const Piece& piece : stored.pieces) {
+    target.write(piece, run_of(blocks, offset, piece.count));
+    offset += piece.count;
+  }
 }
 
 bool is_plain_float(at::ScalarType dtype) {
@@ -77,8 +117,11 @@ Tensor assemble(const StoredTensor& stored, const PieceReader& read) {
 
 void distribute(const StoredTensor& stored, const FileTensor& tensor,
                 std::span<const Slices> targets) {
-  if (std::ranges::none_of(targets, [&](const Slices& t) { return is_kept(stored, t); })) return;
-  for_each_piece(stored, tensor.read(), [&](const Piece& piece, const Tensor& data) {
+  const auto wants = [&](const Piece& piece) {
+    return std::ranges::any_of(targets,
+                               [&](const Slices& target) { return target.touches(piece); });
+  };
+  read_pieces(stored, tensor, wants, [&](const Piece& piece, const Tensor& data) {
     for (const Slices& target : targets) target.write(piece, data);
   });
 }
@@ -106,6 +149,26 @@ PieceReader read_from_files(const std::vector<StoredTensor>& tensors, const Tens
   };
 }
 
+StoredFormats stored_formats(const ModelDefinition& model, const TensorFiles& files) {
+  const Spellings spellings = find_spellings(model);
+  StoredFormats formats;
+  std::set<std::string> plain;
+  for (const auto& [name, tensor] : files.tensors) {
+    const auto known = spellings.find(name);
+    if (known == spellings.end()) continue;
+    const bool is_usable = has_packed_pieces(*known->second, tensor);
+    for (const Piece& piece : known->second->pieces) {
+      if (is_usable) {
+        formats[piece.parameter] = tensor.format;
+      } else {
+        plain.insert(piece.parameter);
+      }
+    }
+  }
+  for (const std::string& name : plain) formats.erase(name);
+  return formats;
+}
+
 CheckpointLayout::CheckpointLayout(const ModelDefinition& model) {
   const std::string name = stored_dtype(model.config);
   for (const StoredTensor& stored : model.tensors) {
@@ -121,6 +184,7 @@ CheckpointLayout::CheckpointLayout(const ModelDefinition& model, const TensorFil
   std::set<std::string> frozen;
   for (const ParameterSpec& parameter : model.parameters) {
     if (parameter.role == Role::frozen) frozen.insert(parameter.name);
+    if (is_packed(parameter.dtype)) packed_[parameter.name] = parameter.dtype;
   }
   for (const auto& [name, tensor] : files.tensors) {
     const auto noted = files.metadata.find(kSourceDType + name);
@@ -135,12 +199,14 @@ CheckpointLayout::CheckpointLayout(const ModelDefinition& model, const TensorFil
       files.find(name, known->second->shape, folder);
       if (!is_plain_float(tensor.dtype)) {
         throw InputError(
-            "{} holds {} as {}; only F32, F16, BF16, FP8 and MXFP4 weights are supported",
+            "{} holds {} as {}; only F32, F16, BF16, FP8, MXFP4 and NF4 weights are supported",
             folder.string(), name, stored_dtype_name(tensor.dtype));
       }
       entry.stored = *known->second;
       entry.stored.name = name;
-      if (frozen.contains(entry.stored.pieces[0].parameter)) entry.exact_dtype = tensor.dtype;
+      if (frozen.contains(entry.stored.pieces[0].parameter) &&
+          !is_quantized_on_loading(entry, tensor))
+        entry.exact_dtype = tensor.dtype;
       for (const Piece& piece : entry.stored.pieces) {
         entry.repeats |= !covered.emplace(piece.parameter, piece.offset).second;
       }
@@ -198,9 +264,17 @@ void CheckpointLayout::load(const TensorFiles& files, const Path& folder,
   for (const Entry& entry : entries_) {
     if (entry.carried) continue;
     const FileTensor& tensor = files.find(entry.stored.name, entry.stored.shape, folder);
-    if (!entry.repeats) distribute(entry.stored, tensor, targets);
-    if (!entry.repeats || !is_kept(entry.stored, targets[0])) continue;
-    for_each_piece(entry.stored, tensor.read(), [&](const Piece& piece, const Tensor& data) {
+    if (!entry.repeats) {
+      if (packed_.contains(entry.stored.pieces[0].parameter) &&
+          !is_quantized_on_loading(entry, tensor)) {
+        distribute_blocks(entry.stored, tensor, targets[0]);
+      } else {
+        distribute(entry.stored, tensor, targets);
+      }
+      continue;
+    }
+    const auto wants = [&](const Piece& piece) { return targets[0].touches(piece); };
+    read_pieces(entry.stored, tensor, wants, [&](const Piece& piece, const Tensor& data) {
       if (targets[0].equals(piece, data)) return;
       throw InputError(
           "{} holds {} and another tensor for the same weight, and they differ; if the head is not "
@@ -212,10 +286,23 @@ void CheckpointLayout::load(const TensorFiles& files, const Path& folder,
 
 PieceReader CheckpointLayout::reader(const TensorFiles& files) const {
   std::vector<StoredTensor> tensors;
+  std::set<std::string> quantized;
   for (const Entry& entry : entries_) {
-    if (!entry.carried && !entry.repeats) tensors.push_back(entry.stored);
+    if (entry.carried || entry.repeats) continue;
+    tensors.push_back(entry.stored);
+    if (!is_quantized_on_loading(entry, files.tensors.at(entry.stored.name))) continue;
+    for (const Piece& piece : entry.stored.pieces) quantized.insert(piece.parameter);
   }
-  return read_from_files(tensors, files);
+  return [quantized, read = read_from_files(tensors, files)](const Piece& piece) {
+    const Tensor values = read(piece);
+    return quantized.contains(piece.parameter) ? unpack(quantize_nf4(values), piece.count) : values;
+  };
+}
+
+bool CheckpointLayout::is_quantized_on_loading(const Entry& entry, const FileTensor& tensor) const {
+  const auto found = packed_.find(entry.stored.pieces[0].parameter);
+  return found != packed_.end() &&
+         (found->second != tensor.format || !has_packed_pieces(entry.stored, tensor));
 }
 
 PendingTensor CheckpointLayout::Entry::pending(const PieceReader& read, at::ScalarType as) const {

@@ -7,6 +7,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "distributed/slices.h"
+#include "models/quantize.h"
 
 namespace treadle {
 
@@ -24,6 +25,8 @@ void distribute(const StoredTensor& stored, const FileTensor& tensor,
 // Reads pieces from files, holding one tensor. Each must lie within a piece of one of `tensors`.
 PieceReader read_from_files(const std::vector<StoredTensor>& tensors, const TensorFiles& files);
 
+StoredFormats stored_formats(const ModelDefinition& model, const TensorFiles& files);
+
 class CheckpointLayout {
  public:
   // For a model that came from no checkpoint: the family's names, in the config's dtype.
@@ -32,6 +35,7 @@ class CheckpointLayout {
   CheckpointLayout(const ModelDefinition& model, const TensorFiles& files, const Path& folder);
 
   void load(const TensorFiles& files, const Path& folder, std::span<const Slices> targets) const;
+  // Gives the values that loading would, before any rounding to bf16.
   PieceReader reader(const TensorFiles& files) const;
 
   // Training has changed these parameters in fp32, perhaps by less than a narrower type resolves.
@@ -68,8 +72,10 @@ class CheckpointLayout {
 
   // The same for two entries that hold the same elements.
   const std::string& first_name(const Entry& entry) const;
+  bool is_quantized_on_loading(const Entry& entry, const FileTensor& tensor) const;
 
   std::vector<Entry> entries_;
+  StoredFormats packed_;  // The model's parameters that are.
   std::set<std::string> originals_;
   PieceReader read_original_;
 };

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <regex>
 
+#include "backends/replace_rows.h"
 #include "checkpoint/peft_folder.h"
 
 namespace treadle {
@@ -38,15 +39,17 @@ void restate_dtype(nlohmann::json& config, const std::string& dtype) {
   }
 }
 
-void write_config(const Path& folder, const ModelDefinition& model, const std::string& dtype) {
+void write_config(const Path& folder, const ModelDefinition& model, const std::string& dtype,
+                  bool has_weights = true) {
   nlohmann::json config = model.config.json();
   if (!model.config.has("architectures")) config["architectures"] = {model.architecture};
   // These tell of the source's files.
-  for (const char* key : {"quantization_config", "auto_map", "transformers_weights"})
-    config.erase(key);
+  for (const char* key : {"_name_or_path", "auto_map", "transformers_weights"}) config.erase(key);
+  if (has_weights) config.erase("quantization_config");
   spell_numbers(config);
   // transformers wants a type for each layer, also after their number was changed.
   nlohmann::json& text = model.is_multimodal ? config["text_config"] : config;
+  text.erase("_name_or_path");
   if (const auto kinds = text.find("layer_types");
       kinds != text.end() && kinds->is_array() && !kinds->empty()) {
     kinds->get_ref<nlohmann::json::array_t&>().resize(model.num_layers, "full_attention");
@@ -78,15 +81,13 @@ Tensor merged(const Piece& piece, const Shape& shape, const Adapter& adapter,
 // Reads a folder's parameters and adapters from their files.
 class FolderReader {
  public:
-  explicit FolderReader(const ModelSource& source)
-      : read_base_(source.layout.reader(source.files)) {
-    const ModelDefinition& model = source.definition;
+  FolderReader(const ModelDefinition& model, PieceReader read_base, const Path& adapters)
+      : read_base_(std::move(read_base)) {
     if (model.adapters.empty()) return;
     // A reader holds one tensor, so the adapters' two factors have one each.
-    read_a_ = read_b_ = PeftFolder(source.options.adapter).reader(model);
-    for (const Adapter& adapter : model.adapters) {
-      is_a_[lora_a_name(adapter.module.name)] = true;
-      for (const std::string& weight : adapter.module.weights) is_a_[lora_b_name(weight)] = false;
+    read_a_ = read_b_ = PeftFolder(adapters).reader(model);
+    for (const ParameterSpec& p : model.parameters) {
+      if (p.role == Role::adapter) is_a_[p.name] = !p.name.ends_with(lora_b_name(""));
     }
   }
 
@@ -100,8 +101,28 @@ class FolderReader {
   std::map<std::string, bool> is_a_;
 };
 
-ModelSource open_folder(const Path& folder) {
-  return {folder, Config::parse(read_file(folder / "config.json")), {}};
+PieceReader merging(const ModelDefinition& model, PieceReader read) {
+  std::map<std::string, const Adapter*> adapted;
+  std::map<std::string, const SavedTensor*> saved;
+  for (const Adapter& adapter : model.adapters) {
+    for (const std::string& weight : adapter.module.weights) adapted[weight] = &adapter;
+  }
+  for (const SavedTensor& each : model.saved) {
+    for (const Piece& piece : each.stored.pieces) saved[piece.parameter] = &each;
+  }
+  return [=, &model, read = std::move(read)](const Piece& piece) {
+    const std::string& name = piece.parameter;
+    if (adapted.contains(name))
+      return merged(piece, model.parameter(name).shape, *adapted.at(name), read);
+    if (!saved.contains(name)) return read(piece);
+    const auto& [stored, ids] = *saved.at(name);
+    if (ids.empty()) return read({saved_name(name), piece.offset, piece.count});
+    // A table is one piece.
+    const Tensor table = read(piece).to(at::kFloat, false, /*copy=*/true).view(stored.shape);
+    const Tensor rows = read({saved_name(name), 0, std::ssize(ids) * stored.shape[1]});
+    replace_rows(ops::ReplaceRows(ids), table, rows.view({-1, stored.shape[1]}));
+    return table.view(-1);
+  };
 }
 
 }  // namespace
@@ -114,49 +135,52 @@ std::optional<at::ScalarType> SaveOptions::parsed_dtype() const {
   return parsed;
 }
 
+PieceReader read_merged(const ModelSource& source) {
+  const ModelDefinition& model = source.definition;
+  return merging(model,
+                 FolderReader(model, source.layout.reader(source.files), source.options.adapter));
+}
+
 void write_merged(const Path& folder, const ModelDefinition& model, CheckpointLayout layout,
                   const PieceReader& read, const SaveOptions& options) {
-  std::map<std::string, std::pair<const Adapter*, Shape>> adapted;
   std::set<std::string> changed;
-  for (const Adapter& adapter : model.adapters) {
-    for (const std::string& weight : adapter.module.weights) {
-      adapted[weight] = {&adapter, model.parameter(weight).shape};
-      changed.insert(weight);
-    }
+  for (const Adapter& adapter : model.adapters)
+    changed.insert(adapter.module.weights.begin(), adapter.module.weights.end());
+  for (const SavedTensor& each : model.saved) {
+    for (const Piece& piece : each.stored.pieces) changed.insert(piece.parameter);
   }
   if (!changed.empty()) layout.mark_trained(changed);
-  const PieceReader read_merged = [&](const Piece& piece) {
-    const auto found = adapted.find(piece.parameter);
-    if (found == adapted.end()) return read(piece);
-    return merged(piece, found->second.second, *found->second.first, read);
-  };
-  write_model_tensors(folder, layout.exported(read_merged, options.parsed_dtype()), {},
+  write_model_tensors(folder,
+                      layout.exported(merging(model, std::cref(read)), options.parsed_dtype()), {},
                       options.shard_bytes);
   write_config(folder, model, options.dtype);
 }
 
 void write_exact(const Path& folder, const ModelDefinition& model, const CheckpointLayout& layout,
-                 const PieceReader& read) {
-  Metadata metadata;
-  const std::vector<PendingTensor> tensors = layout.exact(read, metadata);
-  if (!model.adapters.empty()) {
-    metadata[kAdapterFolder] = kAdapterFolder;
-    PeftFolder::write_exact(folder / kAdapterFolder, model, read);
+                 const PieceReader& read, bool with_base) {
+  const bool has_adapters = !model.adapters.empty(), has_weights = with_base || !has_adapters;
+  if (has_adapters) PeftFolder::write_exact(folder / kAdapterFolder, model, read);
+  if (has_weights) {
+    Metadata metadata;
+    const std::vector<PendingTensor> tensors = layout.exact(read, metadata);
+    if (has_adapters) metadata[kAdapterFolder] = kAdapterFolder;
+    write_model_tensors(folder, tensors, metadata, SaveOptions().shard_bytes,
+                        has_adapters ? kBaseVariant : "");
   }
-  write_model_tensors(folder, tensors, metadata, SaveOptions().shard_bytes,
-                      model.adapters.empty() ? "" : kBaseVariant);
-  write_config(folder, model, "");
+  write_config(folder, model, "", has_weights);
 }
 
-void export_checkpoint(const Path& folder, const Path& out, const SaveOptions& options) {
-  const ModelSource source = open_folder(folder);
-  write_merged(out, source.definition, source.layout, FolderReader(source), options);
+void export_model(const ModelSource& source, const Path& out, const SaveOptions& options) {
+  const FolderReader read(source.definition, source.layout.reader(source.files),
+                          source.options.adapter);
+  write_merged(out, source.definition, source.layout, read, options);
 }
 
-void export_adapters(const Path& folder, const Path& out, const std::string& base_model) {
-  const ModelSource source = open_folder(folder);
-  if (source.definition.adapters.empty()) throw InputError("{} has no adapter", folder.string());
-  PeftFolder::write(out, source.definition, FolderReader(source), base_model);
+void export_adapters(const Config& config, const Path& adapters, const Path& out) {
+  LoadOptions options;
+  options.adapter = adapters;
+  const ModelDefinition model = define_tuned(config, options);
+  PeftFolder::write(out, model, FolderReader(model, nullptr, adapters), "");
 }
 
 }  // namespace treadle

@@ -16,12 +16,15 @@ struct SaveOptions {
 // config.json and safetensors, with the tensor names of the source and any adapters merged in.
 void write_merged(const Path& folder, const ModelDefinition& model, CheckpointLayout layout,
                   const PieceReader& read, const SaveOptions& options);
-// The weights without rounding or merging, and the adapters in adapter/.
+// The weights without rounding or merging, and the adapters in adapter/. Those stand alone unless
+// it is `with_base`.
 void write_exact(const Path& folder, const ModelDefinition& model, const CheckpointLayout& layout,
-                 const PieceReader& read);
+                 const PieceReader& read, bool with_base);
 
-// What a model loaded from `folder` would save, from file to file.
-void export_checkpoint(const Path& folder, const Path& out, const SaveOptions& options = {});
-void export_adapters(const Path& folder, const Path& out, const std::string& base_model);
+// Its parameters with any adapters merged in, for as long as it lives.
+PieceReader read_merged(const ModelSource& source);
+// What a model loaded from there would save, from file to file.
+void export_model(const ModelSource& source, const Path& out, const SaveOptions& options = {});
+void export_adapters(const Config& config, const Path& adapters, const Path& out);
 
 }  // namespace treadle

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/checkpoint_layout.h"
+#include "checkpoint/new_rows.h"
 #include "models/lora.h"
 
 namespace treadle {
@@ -16,13 +17,17 @@ struct LoadOptions : ModelOptions {
   // New adapters, or those of a peft folder. If both are given, they must agree.
   std::optional<LoraOptions> lora;
   Path adapter;
+  NewRows new_rows;
+  std::vector<int32_t> trained_tokens;  // Whose rows train also beside adapters.
 
   Parallel parallel;
   World world;
 };
 
-// The definition that a model with these options would have.
-ModelDefinition define_with_adapters(const Config& config, const LoadOptions& options);
+// The definition that a model with these options would have. Without its `files`, the config must
+// tell which weights they hold packed.
+ModelDefinition define_tuned(const Config& config, const LoadOptions& options,
+                             const TensorFiles* files = nullptr);
 
 // A Hugging Face folder, checked against a config. No tensor has been read.
 struct ModelSource {

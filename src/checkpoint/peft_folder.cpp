@@ -8,6 +8,7 @@
 #include <set>
 
 #include "checkpoint/checkpoint_layout.h"
+#include "models/heads.h"
 #include "models/lora.h"
 
 namespace treadle {
@@ -15,6 +16,21 @@ namespace {
 
 constexpr const char* kConfigName = "adapter_config.json";
 constexpr const char* kTensorsName = "adapter_model.safetensors";
+const std::string kPrefix = "base_model.model.", kHead = kPrefix + "lm_head.weight";
+constexpr const char* kRows = ".token_adapter.trainable_tokens_delta";
+
+bool is_tied(const ModelDefinition& model) { return head_parameter(model).name == model.embedding; }
+
+// peft stores a tied embedding's copy a second time, as the head's.
+void add_saved_tensors(std::vector<PendingTensor>& tensors, const ModelDefinition& model,
+                       const PieceReader& read, bool with_tied_head) {
+  for (const StoredTensor& stored : std::span(model.adapter_tensors).last(model.saved.size())) {
+    tensors.push_back(
+        {stored.name, at::kFloat, stored.shape, [&] { return assemble(stored, read); }});
+    if (with_tied_head && is_tied(model) && stored.name == kPrefix + model.embedding)
+      tensors.push_back({kHead, at::kFloat, stored.shape, tensors.back().make});
+  }
+}
 
 // The value that most adapters have; the others go into a pattern.
 template <typename T>
@@ -90,6 +106,16 @@ void write_files(const Path& folder, const ModelDefinition& model,
     if (adapter.rank != rank) config["rank_pattern"][name] = adapter.rank;
     if (adapter.alpha != alpha) config["alpha_pattern"][name] = number(adapter.alpha);
   }
+  std::set<std::string> whole;
+  for (const auto& [stored, rows] : model.saved) {
+    if (!rows.empty()) {
+      config["trainable_token_indices"][parent_of(stored.name)] = rows;
+      continue;
+    }
+    whole.insert(parent_of(stored.name));
+    config["modules_to_save"] = whole;
+    if (is_tied(model) && stored.name == model.embedding) config["ensure_weight_tying"] = true;
+  }
   write_safetensors(folder / kTensorsName, std::move(tensors), {});
   write_file(folder / kConfigName,
              config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
@@ -108,10 +134,15 @@ PeftFolder::PeftFolder(const Path& folder)
                                            R"("orthogonal")", R"("nora")"});
   for (const char* key : {"use_dora", "use_qalora", "lora_bias"})
     config_.allow_only(key, {"false"});
-  for (const char* key : {"modules_to_save", "layer_replication", "trainable_token_indices",
-                          "alora_invocation_tokens", "arrow_config", "kasa_config", "use_bdlora"}) {
+  for (const char* key : {"layer_replication", "alora_invocation_tokens", "arrow_config",
+                          "kasa_config", "use_bdlora"}) {
     config_.allow_only(key, {"[]"});
   }
+  // On a resized model, peft stores a saved module twice more: again, and as it was before.
+  std::erase_if(files_.tensors, [](const auto& entry) {
+    return entry.first.ends_with(".modules_to_save.weight") ||
+           entry.first.ends_with(".original_module.weight");
+  });
   if (config_.section("alpha_pattern").keys().empty()) return;
   const auto ordered = nlohmann::ordered_json::parse(read_file(folder / kConfigName));
   for (const auto& item : ordered.at("alpha_pattern").items())
@@ -161,10 +192,68 @@ TensorFiles PeftFolder::files_for(const ModelDefinition& model) const {
   return files;
 }
 
+// A plain list is the embedding's, and a mapping has lists by the ends of modules' names.
+std::vector<int32_t> PeftFolder::trained_rows(const std::string& module, int64_t vocab_size) const {
+  const char* key = "trainable_token_indices";
+  Shape ids;
+  if (config_.has(key) && config_.json().at(key).is_object()) {
+    for (const std::string& name : config_.section(key).keys()) {
+      if (is_named(module, name)) ids = config_.section(key).integers(name);
+    }
+  } else {
+    ids = config_.integers(key);
+  }
+  const std::set<int64_t> distinct(ids.begin(), ids.end());
+  if (ids.empty() || distinct.size() < ids.size() || *distinct.begin() < 0 ||
+      *distinct.rbegin() >= vocab_size)
+    config_.refuse(
+        key, fmt::format("it must list tokens under {} for {}, each once", vocab_size, module));
+  return {ids.begin(), ids.end()};
+}
+
+std::vector<SavedTensor> PeftFolder::saved(const ModelDefinition& model) const {
+  const auto holds = [&](const std::string& name) { return files_.tensors.contains(name); };
+  const std::string embedding = kPrefix + model.embedding, &head = head_parameter(model).name;
+  if (is_tied(model) && (holds(embedding) || holds(kHead)) &&
+      !config_.flag("ensure_weight_tying", false) &&
+      !(holds(embedding) && holds(kHead) &&
+        files_.tensors.at(embedding).read().equal(files_.tensors.at(kHead).read()))) {
+    throw InputError(
+        "{} has trained the embedding and the head apart, which this model ties; merge it with "
+        "peft and set tie_word_embeddings to false, or train it with ensure_weight_tying",
+        folder_.string());
+  }
+  std::vector<SavedTensor> found;
+  for (const StoredTensor& stored : model.tensors) {
+    const ParameterSpec& parameter = model.parameter(stored.pieces[0].parameter);
+    const std::string module = parent_of(stored.name);
+    if (parameter.role == Role::buffer || parameter.shape.size() > 2) continue;
+    const bool is_listed =
+        std::ranges::any_of(config_.texts("modules_to_save"),
+                            [&](const std::string& name) { return is_named(module, name); });
+    if (is_listed && !holds(kPrefix + stored.name))
+      config_.refuse("modules_to_save", "the adapter lacks " + stored.name);
+    if (holds(kPrefix + stored.name)) {
+      files_.find(kPrefix + stored.name, stored.shape, folder_);
+      found.push_back({stored});
+    } else if (holds(kPrefix + module + kRows) &&
+               (parameter.name == model.embedding || parameter.name == head)) {
+      found.push_back({stored, trained_rows(module, model.vocab_size)});
+      files_.find(kPrefix + module + kRows, {std::ssize(found.back().rows), stored.shape[1]},
+                  folder_);
+    }
+  }
+  return found;
+}
+
 std::vector<Adapter> PeftFolder::adapters(const ModelDefinition& model) const {
   const TensorFiles files = files_for(model);
   std::vector<Adapter> found;
   std::set<std::string> placed;
+  for (const auto& [stored, rows] : saved(model)) {
+    placed.insert(kPrefix + (rows.empty() ? stored.name : parent_of(stored.name) + kRows));
+    if (rows.empty() && stored.name == model.embedding) placed.insert(kHead);
+  }
   for (const Module& module : model.modules) {
     const Shape& shape = model.parameter(module.weights[0]).shape;
     const int64_t experts = shape.size() == 3 ? shape[0] : 1;
@@ -212,10 +301,12 @@ void PeftFolder::write_exact(const Path& folder, const ModelDefinition& model,
                              const PieceReader& read) {
   std::vector<PendingTensor> tensors;
   tensors.reserve(model.adapter_tensors.size());
-  for (const StoredTensor& stored : model.adapter_tensors) {
+  for (const StoredTensor& stored :
+       std::span(model.adapter_tensors).first(2 * model.adapters.size())) {
     tensors.push_back(
         {stored.name, at::kFloat, stored.shape, [&] { return assemble(stored, read); }});
   }
+  add_saved_tensors(tensors, model, read, /*with_tied_head=*/false);
   write_files(folder, model, model.adapters, std::move(tensors), "");
 }
 
@@ -241,6 +332,7 @@ void PeftFolder::write(const Path& folder, const ModelDefinition& model, const P
                        }});
     alike.push_back({adapter.module, widest.rank, widest.alpha});
   }
+  add_saved_tensors(tensors, model, read, /*with_tied_head=*/true);
   write_files(folder, model, alike, std::move(tensors), base_model);
 }
 

@@ -7,11 +7,12 @@ namespace treadle {
 
 class PeftFolder {
  public:
-  // Throws InputError, naming the key, unless it is a plain LoRA adapter.
+  // Throws InputError, naming the key, unless it is a LoRA adapter.
   explicit PeftFolder(const Path& folder);
 
   bool reaches_layer(int64_t layer) const;
-  // Throws InputError, naming the tensor, if one has no place in the model.
+  // These throw InputError, naming the tensor, if one has no place in the model.
+  std::vector<SavedTensor> saved(const ModelDefinition& model) const;
   std::vector<Adapter> adapters(const ModelDefinition& model) const;
   // Reads the factors into the parameters of a model that has those adapters.
   void load(const ModelDefinition& model, std::span<const Slices> targets) const;
@@ -28,6 +29,7 @@ class PeftFolder {
 
  private:
   TensorFiles files_for(const ModelDefinition& model) const;
+  std::vector<int32_t> trained_rows(const std::string& module, int64_t vocab_size) const;
   double alpha_of(const std::string& module) const;
 
   Path folder_;

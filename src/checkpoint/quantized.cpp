@@ -1,7 +1,8 @@
 #include "checkpoint/quantized.h"
 
-#include <cmath>
-
+#include "backends/cpu/kernels/blocks.h"
+#include "backends/packed.h"
+#include "checkpoint/bitsandbytes.h"
 #include "checkpoint/checkpoint_layout.h"
 
 namespace treadle {
@@ -50,23 +51,31 @@ void fold_fp8(TensorFiles& files, const Shape& block) {
 
 constexpr int64_t kBlockBytes = 16;
 
-// A byte holds two values, the low half first, and each block has a power of two. The result is
-// exact in bf16, and is [experts, in, out], as such a model is stored unquantised.
-Tensor unpack_mxfp4(const FileTensor& blocks, const FileTensor& scales) {
-  constexpr float kValues[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
-  const Tensor codes = blocks.read(), exponents = scales.read();
-  const Tensor values =
-      at::empty({codes.size(0), codes.size(1), codes.size(2) * 2 * kBlockBytes}, at::kBFloat16);
-  const uint8_t* code = codes.data_ptr<uint8_t>();
-  auto* value = values.data_ptr<at::BFloat16>();
-  for (uint8_t exponent : elements<uint8_t>(exponents)) {
-    const float scale = std::ldexp(1.0F, exponent - 127);
-    for (const uint8_t* end = code + kBlockBytes; code < end; ++code) {
-      *value++ = kValues[*code & 15] * scale;
-      *value++ = kValues[*code >> 4] * scale;
-    }
+// In the file a byte holds two neighbours, the first in its low half.
+Tensor mxfp4_blocks(const FileTensor& stored_codes, const FileTensor& stored_scales) {
+  const Tensor codes = stored_codes.read(), scales = stored_scales.read();
+  constexpr int64_t kBytes = dtype_bytes(DType::mxfp4);
+  Tensor blocks = at::empty({scales.numel() * kBytes}, scalar_type(DType::mxfp4));
+  auto* block = static_cast<uint8_t*>(blocks.data_ptr());
+  const uint8_t* own = codes.data_ptr<uint8_t>();
+  for (uint8_t exponent : elements<uint8_t>(scales)) {
+    *block = exponent;
+    cpu::write_codes(block + 1, 2 * kBlockBytes,
+                     [&](int64_t i) { return own[i / 2] >> i % 2 * 4 & 15; });
+    block += kBytes;
+    own += kBlockBytes;
   }
-  return values.mT().contiguous();
+  return blocks;
+}
+
+// Exact in bf16, and [experts, in, out], as such a model is stored unquantised.
+Tensor unpack_mxfp4(const Tensor& blocks, const Shape& shape) {
+  Tensor values = at::empty(shape, at::kBFloat16);
+  const int64_t count = shape[1] * shape[2];
+  for (int64_t expert = 0; expert < shape[0]; ++expert)
+    values[expert].copy_(
+        unpack(run_of(blocks, expert * count, count), count).view({shape[2], -1}).t());
+  return values;
 }
 
 void fold_mxfp4(TensorFiles& files) {
@@ -89,10 +98,14 @@ void fold_mxfp4(TensorFiles& files) {
     if (scales.dtype != at::kByte)
       throw InputError("{}_scales in {} is not U8", name, path.string());
     files.tensors.erase(name + "_scales");
-    files.tensors[name] = {
-        at::kBFloat16, {shape[0], shape[2] * 2 * kBlockBytes, shape[1]}, blocks.file, 0, [=] {
-          return unpack_mxfp4(blocks, scales);
-        }};
+    const Shape plain = {shape[0], shape[2] * 2 * kBlockBytes, shape[1]};
+    const auto packed = [=] { return mxfp4_blocks(blocks, scales); };
+    files.tensors[name] = {.dtype = at::kBFloat16,
+                           .shape = plain,
+                           .file = blocks.file,
+                           .decode = [=] { return unpack_mxfp4(packed(), plain); },
+                           .blocks = packed,
+                           .format = DType::mxfp4};
   }
 }
 
@@ -101,6 +114,7 @@ void fold_mxfp4(TensorFiles& files) {
 void fold_scales(TensorFiles& files, const Config& config) {
   fold_fp8(files, fp8_block(config));
   fold_mxfp4(files);
+  fold_bitsandbytes(files, config);
 }
 
 }  // namespace treadle

@@ -1,4 +1,4 @@
-// Checkpoints whose weights are stored with scales: FP8 and MXFP4.
+// Checkpoints whose weights are stored with scales: FP8, MXFP4 and bitsandbytes' 4 bits.
 #pragma once
 
 #include "checkpoint/safetensors.h"

@@ -44,7 +44,7 @@ constexpr std::pair<std::string_view, at::ScalarType> kDTypes[] = {{"F64", at::k
                                                                    {"F8_E4M3", at::kFloat8_e4m3fn},
                                                                    {"F8_E5M2", at::kFloat8_e5m2}};
 
-int64_t byte_size(const Shape& shape, at::ScalarType dtype) {
+int64_t tensor_bytes(const Shape& shape, at::ScalarType dtype) {
   return element_count(shape) * static_cast<int64_t>(c10::elementSize(dtype));
 }
 
@@ -118,7 +118,14 @@ const FileTensor& TensorFiles::find(const std::string& name, const Shape& shape,
 Tensor FileTensor::read() const {
   if (decode) return decode();
   Tensor tensor = at::empty(shape, dtype);
-  file->read(offset, byte_size(shape, dtype), tensor.data_ptr());
+  file->read(offset, tensor_bytes(shape, dtype), tensor.data_ptr());
+  return tensor;
+}
+
+Tensor FileTensor::read(int64_t first, int64_t count) const {
+  Tensor tensor = at::empty({count}, dtype);
+  file->read(offset + tensor_bytes({first}, dtype), tensor_bytes({count}, dtype),
+             tensor.data_ptr());
   return tensor;
 }
 
@@ -151,6 +158,12 @@ TensorFiles open_safetensors(const Path& path) {
     }
   }
   return result;
+}
+
+bool has_model_tensors(const Path& folder) {
+  return std::ranges::any_of(std::array{std::string_view(), kBaseVariant}, [&](auto variant) {
+    return is_present(folder / single_name(variant)) || is_present(folder / index_name(variant));
+  });
 }
 
 TensorFiles open_model_tensors(const Path& folder) {
@@ -189,7 +202,7 @@ void write_safetensors(const Path& path, std::vector<PendingTensor> tensors, Met
   Json header = {{"__metadata__", metadata}};
   int64_t offset = 0;
   for (const PendingTensor& tensor : tensors) {
-    const int64_t end = offset + byte_size(tensor.shape, tensor.dtype);
+    const int64_t end = offset + tensor_bytes(tensor.shape, tensor.dtype);
     header[tensor.name] = {{"dtype", stored_dtype_name(tensor.dtype)},
                            {"shape", tensor.shape},
                            {"data_offsets", {offset, end}}};
@@ -216,7 +229,7 @@ void write_model_tensors(const Path& folder, const std::vector<PendingTensor>& t
   std::vector<std::vector<PendingTensor>> shards(1);
   int64_t total = 0, filled = 0;
   for (const PendingTensor& tensor : tensors) {
-    const int64_t bytes = byte_size(tensor.shape, tensor.dtype);
+    const int64_t bytes = tensor_bytes(tensor.shape, tensor.dtype);
     if (filled > 0 && filled + bytes > shard_bytes) {
       shards.emplace_back();
       filled = 0;

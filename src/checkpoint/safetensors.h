@@ -18,8 +18,14 @@ struct FileTensor {
   std::shared_ptr<const InputFile> file;
   int64_t offset = 0;
   std::function<Tensor()> decode;  // If set, it gives the tensor in place of the bytes.
+  // If set, the file holds it in the packed `format`, and this gives its blocks, flat. A matrix's
+  // lie along its inputs, whichever way `shape` has it.
+  std::function<Tensor()> blocks;
+  DType format = DType::f32;
 
   Tensor read() const;
+  // So many of its elements from `first` on, flat. It must need no decoding.
+  Tensor read(int64_t first, int64_t count) const;
 };
 
 struct TensorFiles {
@@ -40,6 +46,8 @@ TensorFiles open_safetensors(const Path& path);
 // model.safetensors, else the shards of model.safetensors.index.json. Failing those,
 // kBaseVariant's.
 TensorFiles open_model_tensors(const Path& folder);
+// Whether write_model_tensors has written there.
+bool has_model_tensors(const Path& folder);
 
 // A tensor that is made only when its turn comes to be written.
 struct PendingTensor {

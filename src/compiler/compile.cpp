@@ -5,6 +5,7 @@
 #include "ops/elementwise.h"
 #include "ops/sources.h"
 #include "passes/differentiate.h"
+#include "passes/gather_weights.h"
 #include "passes/remove_dead_nodes.h"
 #include "passes/shard.h"
 #include "passes/simplify_collectives.h"
@@ -26,6 +27,20 @@ Program stage_forward_graph(Graph& graph, const Partition& partition, int rank) 
   remove_vary_marks(graph);
   simplify(graph, partition);
   return {split_stages(graph, partition.layout(), partition.stages_of(rank), false)};
+}
+
+Program with_gathers(Program program, const ModelDefinition& model, const Partition& partition,
+                     int rank) {
+  SharedOutWeights weights;
+  std::map<Axis, SharedGroups> groups;
+  for (const ParameterSpec& p : model.parameters) {
+    if (!partition.holds_only_share(p)) continue;
+    SharedGroups& replicas = groups[p.shard_spec.replicas()];
+    if (!replicas) replicas = partition.mesh().groups(p.shard_spec.replicas());
+    weights[p.name] = {replicas, partition.share_length(p, rank)};
+  }
+  for (Stage& stage : program.stages) gather_weights(stage, weights);
+  return program;
 }
 
 std::vector<std::pair<std::string, const Graph*>> graphs_of(const Program& program) {
@@ -67,9 +82,10 @@ UncutTraining derive_training(Objective objective, const Partition& partition, i
 
 Program cut_training(const UncutTraining& training, const ModelDefinition& model,
                      const Partition& partition, int rank) {
-  return {split_stages(training.graph, partition.layout(), partition.stages_of(rank),
-                       partition.pipeline().splits_backward()),
-          plan_update(model, partition, rank, training.sums)};
+  return with_gathers({split_stages(training.graph, partition.layout(), partition.stages_of(rank),
+                                    partition.pipeline().splits_backward()),
+                       plan_update(model, partition, rank, training.sums)},
+                      model, partition, rank);
 }
 
 Program compile_training(Objective objective, const ModelDefinition& model,
@@ -79,9 +95,10 @@ Program compile_training(Objective objective, const ModelDefinition& model,
                       partition, rank);
 }
 
-Program compile_scoring(Graph graph, const Partition& partition, int rank) {
+Program compile_scoring(Graph graph, const ModelDefinition& model, const Partition& partition,
+                        int rank) {
   graph = shard_live_nodes(std::move(graph), partition, rank, true);
-  return stage_forward_graph(graph, partition, rank);
+  return with_gathers(stage_forward_graph(graph, partition, rank), model, partition, rank);
 }
 
 Program compile_decoding(Graph graph, const Partition& partition, int rank, const KeptNodes* kept) {

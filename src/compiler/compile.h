@@ -43,8 +43,10 @@ Program cut_training(const UncutTraining& training, const ModelDefinition& model
 Program compile_training(Objective objective, const ModelDefinition& model,
                          const Partition& partition, int rank, Recompute mode,
                          const KeptNodes* kept = nullptr);
-Program compile_scoring(Graph graph, const Partition& partition, int rank);
-// Here the ranks of a cp group work on separate sequences, as those of a dp group do.
+Program compile_scoring(Graph graph, const ModelDefinition& model, const Partition& partition,
+                        int rank);
+// Here the ranks of a cp group work on separate sequences, as those of a dp group do. It takes
+// whole parts also under FSDP, since gathering them for each token would cost more than the pass.
 Program compile_decoding(Graph graph, const Partition& partition, int rank,
                          const KeptNodes* kept = nullptr);
 

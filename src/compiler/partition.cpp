@@ -5,6 +5,8 @@
 
 #include "base/settings.h"
 #include "compiler/costs.h"
+#include "models/heads.h"
+#include "models/saved_tensors.h"
 #include "ops/sources.h"
 #include "passes/split_stages.h"
 
@@ -118,18 +120,26 @@ Partition::Partition(const ModelDefinition& model, const Parallel& parallel)
 
 void Partition::find_holders(const ModelDefinition& model) {
   std::vector<std::set<int>> readers(model.graph.num_values());
-  readers[model.head.id].insert(pipeline_.rank_of(layout_.stages - 1));
+  const int last = pipeline_.rank_of(layout_.stages - 1);
+  readers[model.head.id].insert(last);
   for (const Node& node : model.graph.nodes()) {
     for (Value input : node.inputs) {
       readers[input.id].insert(pipeline_.rank_of(stage_of(node.scope, layout_)));
     }
   }
+  const std::string saved_head = saved_name(head_parameter(model).name);
   for (const Node& node : model.graph.nodes()) {
     const auto* parameter = node.as<ops::Parameter>();
     if (!parameter) continue;
-    const std::set<int>& places = readers[node.outputs[0].id];
+    std::set<int>& places = readers[node.outputs[0].id];
+    if (parameter->key == saved_head) places.insert(last);
     if (places.empty()) throw GraphError("nothing reads the parameter {}", parameter->key);
     holders_[parameter->key].assign(places.begin(), places.end());
+  }
+  // Only the graph without adapters reads a weight that has a whole copy.
+  for (const SavedTensor& saved : model.saved) {
+    for (const Piece& piece : saved.stored.pieces)
+      holders_.try_emplace(piece.parameter, holders_.at(saved_name(piece.parameter)));
   }
 }
 
@@ -154,10 +164,34 @@ Shard Partition::part(const ParameterSpec& parameter, int rank) const {
   return {parameter.shape, parameter.shard_spec, mesh(), rank};
 }
 
+int64_t Partition::share_length(const ParameterSpec& parameter, int rank) const {
+  const DType dtype = parameter.shard_spec.held_dtype(parameter.dtype, parameter.shape, mesh());
+  return replica_length(element_count(part(parameter, rank).shape()),
+                        mesh().size(parameter.shard_spec.replicas()), block_size(dtype));
+}
+
 Interval Partition::share(const ParameterSpec& parameter, int rank) const {
-  const Axis replicas = parameter.shard_spec.replicas();
-  return replica_share(element_count(part(parameter, rank).shape()), mesh().size(replicas),
-                       mesh().index(replicas, rank));
+  const int64_t count = element_count(part(parameter, rank).shape());
+  const int64_t length = share_length(parameter, rank);
+  const int64_t index = mesh().index(parameter.shard_spec.replicas(), rank);
+  return {std::min(count, index * length), std::min(count, (index + 1) * length)};
+}
+
+bool Partition::holds_only_share(const ParameterSpec& parameter) const {
+  return parallel_.fsdp && parameter.shape.size() > 1 &&
+         mesh().size(parameter.shard_spec.replicas()) > 1;
+}
+
+Type Partition::held_type(const ParameterSpec& parameter, int rank) const {
+  const DType dtype = parameter.shard_spec.held_dtype(parameter.dtype, parameter.shape, mesh());
+  if (holds_only_share(parameter)) return {dtype, {share_length(parameter, rank)}};
+  const Shape shape = part(parameter, rank).shape();
+  return {dtype, {shape.begin(), shape.end()}};
+}
+
+Interval Partition::held(const ParameterSpec& parameter, int rank) const {
+  return holds_only_share(parameter) ? share(parameter, rank)
+                                     : Interval{0, element_count(part(parameter, rank).shape())};
 }
 
 bool Partition::answers_for(const ParameterSpec& parameter, int rank) const {

@@ -14,6 +14,7 @@ struct Parallel {
   Schedule schedule = Schedule::one_f_one_b;
   std::string layout;    // Empty balances the stages by cost.
   bool simplify = true;  // Without it, the collectives that the mesh makes trivial are run.
+  bool fsdp = false;     // Whether a replica holds only its share of each matrix and its gradient.
 
   // The data that costs are estimated for: a sequence's length, and the share of it that is scored.
   int64_t typical_length = 1024;
@@ -41,6 +42,15 @@ class Partition {
   Shard part(const ParameterSpec& parameter, int rank) const;
   // The elements of its part whose optimizer state the rank keeps.
   Interval share(const ParameterSpec& parameter, int rank) const;
+  // The length to which collectives pad a share.
+  int64_t share_length(const ParameterSpec& parameter, int rank) const;
+  bool uses_fsdp() const { return parallel_.fsdp && mesh().size(Axis::replicas) > 1; }
+  bool holds_only_share(const ParameterSpec& parameter) const;
+  // The tensor that a rank holds between the parameter's uses: its part, or its share, flat and
+  // padded.
+  Type held_type(const ParameterSpec& parameter, int rank) const;
+  // The elements of its part that this has.
+  Interval held(const ParameterSpec& parameter, int rank) const;
   // The shares of the ranks for which this holds make up the parameter, each element once.
   bool answers_for(const ParameterSpec& parameter, int rank) const;
   // Joins the ranks that hold copies of the parameter in different stages.

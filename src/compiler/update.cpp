@@ -44,16 +44,7 @@ Update plan_update(const ModelDefinition& model, const Partition& partition, int
   for (Axis axis : {Axis::replicas, Axis::expert_replicas}) groups[axis] = mesh.groups(axis);
   Update update;
   for (const ParameterSpec* p : trained) {
-    const Axis axis = p->shard_spec.replicas();
-    const int64_t count = element_count(partition.part(*p, rank).shape());
-    const int64_t length = replica_length(count, mesh.size(axis));
     const int64_t own = partition.share(*p, rank).size();
-
-    Graph& scatter = update.scatter_gradients;
-    Value x = read_flat(scatter, p->name, DType::f32, count, length * mesh.size(axis));
-    x = scatter.add(ops::AllReduce(groups[axis]), {x});
-    scatter.add_all(ops::Store(p->name), {scatter.add(ops::OwnRun(groups[axis]), {x})});
-
     // The sum over the replicas is the last of a gradient's.
     if (const DeferredSums* entry = sums_of(p); entry && entry->groups.size() > 1) {
       sum_share(update.sum_over_tp, p->name, own, entry->groups[0]);
@@ -61,6 +52,15 @@ Update plan_update(const ModelDefinition& model, const Partition& partition, int
     if (partition.holders(p->name).size() > 1) {
       sum_share(update.sum_over_stages, p->name, own, partition.copies(p->name));
     }
+    if (partition.holds_only_share(*p)) continue;  // Each micro-batch does the rest.
+
+    const Axis axis = p->shard_spec.replicas();
+    const int64_t count = element_count(partition.part(*p, rank).shape());
+    const int64_t length = partition.share_length(*p, rank);
+    Graph& scatter = update.scatter_gradients;
+    Value x = read_flat(scatter, p->name, DType::f32, count, length * mesh.size(axis));
+    x = scatter.add(ops::AllReduce(groups[axis]), {x});
+    scatter.add_all(ops::Store(p->name), {scatter.add(ops::OwnRun(groups[axis]), {x})});
 
     Graph& gather = update.gather_weights;
     x = read_flat(gather, p->name, p->dtype, own, length);

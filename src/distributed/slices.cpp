@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "backends/packed.h"
 #include "base/stream_copy.h"
 
 namespace treadle {
@@ -10,13 +11,15 @@ namespace {
 // Copies between `own`, the part's elements in `range`, and the piece's, which have its dtype.
 void copy_runs(const Shard& part, const Interval& range, const Tensor& own, const Piece& piece,
                const Tensor& whole, bool to_whole) {
-  const auto size = static_cast<int64_t>(own.element_size());
+  const auto bytes = [&](int64_t count) {
+    return is_packed(own) ? byte_size(dtype_of(own), count) : count * own.element_size();
+  };
   char *own_bytes = static_cast<char*>(own.data_ptr()),
        *whole_bytes = static_cast<char*>(whole.data_ptr());
   part.for_each_run(range, [&](int64_t in_whole, int64_t in_part, int64_t length) {
-    char *a = own_bytes + (in_part - range.begin) * size,
-         *b = whole_bytes + (in_whole - piece.offset) * size;
-    std::memcpy(to_whole ? b : a, to_whole ? a : b, length * size);
+    char *a = own_bytes + bytes(in_part - range.begin),
+         *b = whole_bytes + bytes(in_whole - piece.offset);
+    std::memcpy(to_whole ? b : a, to_whole ? a : b, bytes(length));
   });
 }
 
@@ -45,7 +48,7 @@ class Collector {
     const Tensor message = at::empty({4}, at::kLong);
     const std::span<int64_t> request = elements<int64_t>(message);
     for (receive(0, message); request[0] != kDone; receive(0, message)) {
-      if (request[0] != kStillWorking) send(0, own(request).to(dtype_of(request[1])));
+      if (request[0] != kStillWorking) send(0, own(request).to(travels_as(request[1])));
     }
   }
 
@@ -67,7 +70,7 @@ class Collector {
     told_ = Clock::now();
   }
 
-  at::ScalarType dtype_of(int64_t number) const {
+  at::ScalarType travels_as(int64_t number) const {
     return widens_ ? at::kFloat : scalar_type(model_.parameters.at(number).dtype);
   }
 
@@ -84,7 +87,7 @@ class Collector {
       if (range.size() == 0) continue;
       Tensor data = fetch(rank, {set, number, range.begin, range.end});
       if (range.size() == piece.count) return data;
-      if (!whole.defined()) whole = at::empty({piece.count}, dtype_of(number));
+      if (!whole.defined()) whole = at::empty({piece.count}, travels_as(number));
       copy_runs(part, range, data.type_as(whole), piece, whole, /*to_whole=*/true);
     }
     return whole;
@@ -94,13 +97,15 @@ class Collector {
     const ParameterSpec& parameter = model_.parameters.at(request[1]);
     const int64_t first = placement_.partition.share(parameter, placement_.rank).begin;
     const Tensor& share = sets_.at(request[0])->at(parameter.name);
-    return to_host(share.narrow(0, request[2] - first, request[3] - request[2]));
+    const int64_t count = request[3] - request[2];
+    const Tensor run = to_host(run_of(share, request[2] - first, count));
+    return is_packed(run) ? unpack(run, count) : run;
   }
 
   Tensor fetch(int rank, const Request& request) const {
     if (rank == 0) return own(request);
     send(rank, to_tensor(request));
-    Tensor data = at::empty({request[3] - request[2]}, dtype_of(request[1]));
+    Tensor data = at::empty({request[3] - request[2]}, travels_as(request[1]));
     receive(rank, data);
     return data;
   }
@@ -133,18 +138,24 @@ Slices::Slices(const ModelDefinition& model, const RankPlacement& placement, Ext
   for (const ParameterSpec& parameter : model.parameters) {
     const auto found = tensors.find(parameter.name);
     if (found == tensors.end()) continue;
-    const Interval kept = extent == Extent::part
-                              ? Interval{0, found->second.numel()}
+    const Interval kept = extent == Extent::held
+                              ? placement.partition.held(parameter, placement.rank)
                               : placement.partition.share(parameter, placement.rank);
     slices_.emplace(parameter.name, Slice{placement.partition.part(parameter, placement.rank), kept,
-                                          found->second.flatten()});
+                                          found->second.flatten(), parameter.dtype});
   }
 }
 
-Tensor Slices::Slice::pick(const Piece& piece, const Tensor& data) const {
+Tensor Slices::Slice::at(const Interval& own) const {
+  return run_of(flat, own.begin - kept.begin, own.size());
+}
+
+Tensor Slices::Slice::pick(const Piece& piece, Tensor data) const {
+  if (dtype == DType::nf4 && !is_packed(data)) data = quantize_nf4(data);
+  if (is_packed(data) && !is_packed(flat)) data = unpack(data, piece.count);
   const Interval own = locate(piece);
   if (own.size() == piece.count) return data;
-  Tensor picked = at::empty({own.size()}, data.scalar_type());
+  Tensor picked = data.new_empty({is_packed(data) ? byte_size(dtype, own.size()) : own.size()});
   copy_runs(part, own, picked, piece, data, /*to_whole=*/false);
   return picked;
 }
@@ -180,7 +191,9 @@ TensorMap shares_of(const ModelDefinition& model, const RankPlacement& placement
     const auto found = parts.find(parameter.name);
     if (found == parts.end()) continue;
     const Interval share = placement.partition.share(parameter, placement.rank);
-    shares[parameter.name] = found->second.flatten().narrow(0, share.begin, share.size());
+    const Interval held = placement.partition.held(parameter, placement.rank);
+    shares[parameter.name] =
+        run_of(found->second.flatten(), share.begin - held.begin, share.size());
   }
   return shares;
 }

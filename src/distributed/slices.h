@@ -10,8 +10,8 @@ namespace treadle {
 // Gives a piece's elements, in one dimension and on the host.
 using PieceReader = std::function<Tensor(const Piece&)>;
 
-// A rank's part of a parameter, or its replica's share of that part.
-enum class Extent { part, share };
+// What a rank holds of a parameter, or its replica's share of that.
+enum class Extent { held, share };
 
 // Tensors by parameter, addressed by pieces of the whole.
 class Slices {
@@ -20,7 +20,8 @@ class Slices {
          const TensorMap& tensors);
 
   bool touches(const Piece& piece) const;
-  // Each takes the whole piece's elements, and uses those that it keeps.
+  // Each takes the whole piece's elements, and uses those that it keeps. For a packed parameter
+  // they are its blocks, or values to be quantised.
   void write(const Piece& piece, const Tensor& data) const;
   bool equals(const Piece& piece, const Tensor& data) const;
 
@@ -29,20 +30,19 @@ class Slices {
     Shard part;
     Interval kept;  // Of the part.
     Tensor flat;
+    DType dtype;  // The parameter's.
 
     Interval locate(const Piece& piece) const {
       return part.locate({piece.offset, piece.offset + piece.count}) & kept;
     }
-    Tensor at(const Interval& own) const {
-      return flat.narrow(0, own.begin - kept.begin, own.size());
-    }
-    Tensor pick(const Piece& piece, const Tensor& data) const;
+    Tensor at(const Interval& own) const;
+    Tensor pick(const Piece& piece, Tensor data) const;
   };
 
   std::map<std::string, Slice> slices_;
 };
 
-// Flat views of the shares within a rank's parts.
+// Flat views of the shares within what a rank holds.
 TensorMap shares_of(const ModelDefinition& model, const RankPlacement& placement,
                     const TensorMap& parts);
 

@@ -4,6 +4,8 @@
 
 #include <random>
 
+#include "backends/packed.h"
+#include "backends/replace_rows.h"
 #include "base/round_up.h"
 #include "checkpoint/peft_folder.h"
 #include "models/heads.h"
@@ -26,9 +28,11 @@ Tensor first_values(const ParameterSpec& parameter, const Piece& piece, uint64_t
 }
 
 // The CPU's own kernels compute in fp32, whatever the matrices are stored in.
-LoadOptions with_activations(LoadOptions options) {
-  options.activation_dtype =
-      device_kernel_set(options.kernels, options.device) ? options.matrix_dtype : DType::f32;
+LoadOptions for_kernels(LoadOptions options) {
+  const bool on_device = device_kernel_set(options.kernels, options.device).has_value();
+  options.activation_dtype = on_device ? options.matrix_dtype : DType::f32;
+  options.products_read_packed =
+      !on_device && Backend::named(options.kernels).name() != "reference";
   return options;
 }
 
@@ -59,9 +63,9 @@ Model::Model(ModelDefinition definition, CheckpointLayout layout, const LoadOpti
   double bytes = 0;
   for (const ParameterSpec& p : definition_.parameters) {
     if (!placement_.partition.holds(p.name, placement_.rank)) continue;
-    const Shape shape = placement_.partition.part(p, placement_.rank).shape();
-    bytes += static_cast<double>(element_count(shape)) * dtype_bytes(p.dtype);
-    parts[p.dtype].emplace_back(p.name, shape);
+    const Type type = placement_.partition.held_type(p, placement_.rank);
+    bytes += static_cast<double>(byte_size(type.dtype(), element_count(type.shape({}))));
+    parts[type.dtype()].emplace_back(p.name, tensor_shape(type));
   }
   require_memory(bytes,
                  fmt::format("{}the model's {} parameters",
@@ -70,7 +74,7 @@ Model::Model(ModelDefinition definition, CheckpointLayout layout, const LoadOpti
                  device());
   for (const auto& [dtype, shapes] : parts) weights_.merge(allocate_flat(shapes, dtype, device()));
   masters_ = shares_ = shares_of(definition_, placement_, weights_);
-  slices_.emplace_back(definition_, placement_, Extent::part, weights_);
+  slices_.emplace_back(definition_, placement_, Extent::held, weights_);
 }
 
 std::shared_ptr<Model> Model::load(const Path& folder, const LoadOptions& options) {
@@ -79,27 +83,30 @@ std::shared_ptr<Model> Model::load(const Path& folder, const LoadOptions& option
 
 std::shared_ptr<Model> Model::load(const Path& folder, const Config& config,
                                    const LoadOptions& options) {
-  ModelSource source(folder, config, with_activations(options));
+  ModelSource source(folder, config, for_kernels(options));
   std::shared_ptr<Model> model(
       new Model(std::move(source.definition), std::move(source.layout), source.options));
   model->layout_.load(source.files, folder, model->slices());
-  model->start(source.options, /*whole=*/false);
+  model->start(source.options, model->layout_.reader(source.files));
   return model;
 }
 
 std::shared_ptr<Model> Model::random(const Config& config, const LoadOptions& given) {
-  const LoadOptions options = with_activations(given);
-  ModelDefinition definition = define_with_adapters(config, options);
+  const LoadOptions options = for_kernels(given);
+  const TensorFiles none;
+  ModelDefinition definition = define_tuned(config, options, &none);
   CheckpointLayout layout(definition);
   std::shared_ptr<Model> model(new Model(std::move(definition), std::move(layout), options));
-  model->start(options, /*whole=*/true);
+  model->start(options, nullptr);
   return model;
 }
 
-void Model::start(const LoadOptions& options, bool whole) {
+void Model::start(const LoadOptions& options, const PieceReader& read_stored) {
   const Slices& parts = slices_[0];
   for (const ParameterSpec& parameter : definition_.parameters) {
-    if (!whole && parameter.role != Role::adapter) continue;
+    if ((read_stored && parameter.role != Role::adapter) ||
+        parameter.name.ends_with(saved_name("")))
+      continue;
     const Shape& shape = parameter.shape;
     const int64_t matrices = shape.size() == 3 ? shape[0] : 1;
     const int64_t count = element_count(shape) / matrices;
@@ -108,7 +115,48 @@ void Model::start(const LoadOptions& options, bool whole) {
       if (parts.touches(piece)) parts.write(piece, first_values(parameter, piece, options.seed));
     }
   }
-  if (!options.adapter.empty()) PeftFolder(options.adapter).load(definition_, slices());
+  if (!options.adapter.empty()) return PeftFolder(options.adapter).load(definition_, slices());
+  for (const auto& [stored, rows] : definition_.saved) {
+    for (const Piece& piece : stored.pieces) {
+      Tensor values =
+          read_stored ? read_stored(piece)
+                      : first_values(definition_.parameter(piece.parameter), piece, options.seed);
+      if (!rows.empty())
+        values = values.view(stored.shape).index_select(0, to_tensor(rows)).view(-1);
+      const Piece own{saved_name(piece.parameter), piece.offset, values.numel()};
+      if (parts.touches(own)) parts.write(own, values);
+    }
+  }
+}
+
+bool Model::samples_from_copies() const {
+  return placement_.partition.uses_fsdp() || definition_.has_saved_rows();
+}
+
+TensorMap Model::sampling_weights() const {
+  const Partition& partition = placement_.partition;
+  TensorMap parts = weights_;
+  for (const ParameterSpec& p : definition_.parameters) {
+    if (!parts.contains(p.name) || !partition.holds_only_share(p)) continue;
+    const Tensor& share = weights_.at(p.name);
+    const Ranks replicas = placement_.group(p.shard_spec.replicas());
+    const Tensor all =
+        arena_->allocate({std::ssize(replicas) * share.numel()}, share.scalar_type());
+    placement_.world.all_gather(replicas, all, share).wait("gathering the weights");
+    const Shape shape = partition.part(p, placement_.rank).shape();
+    parts[p.name] = run_of(all, 0, element_count(shape))
+                        .view(tensor_shape({dtype_of(all), {shape.begin(), shape.end()}}));
+  }
+  for (const auto& [stored, rows] : definition_.saved) {
+    const std::string& name = stored.pieces[0].parameter;
+    if (rows.empty() || !parts.contains(name)) continue;
+    Tensor& table = parts.at(name);
+    table = arena_->allocate(table.sizes().vec(), table.scalar_type()).copy_(table);
+    const Interval own =
+        even_share(stored.shape[0], partition.mesh().tp, placement_.index(Axis::tp));
+    replace_rows(ops::ReplaceRows(rows).within(own), table, parts.at(saved_name(name)));
+  }
+  return parts;
 }
 
 void Model::keep_masters() {
@@ -156,22 +204,26 @@ void Model::save_adapters(const Path& folder, const std::string& base_model) con
       [&](const PieceReader& read) { PeftFolder::write(folder, definition_, read, base_model); });
 }
 
-void Model::save_exact(const Path& folder) const {
-  collect_masters(
-      [&](const PieceReader& read) { write_exact(folder, definition_, current_layout(), read); });
+void Model::save_exact(const Path& folder, bool with_base) const {
+  collect_masters([&](const PieceReader& read) {
+    write_exact(folder, definition_, current_layout(), read, with_base);
+  });
 }
 
 void Model::load_exact(const Path& folder) {
   ++revision;
-  const TensorFiles files = open_model_tensors(folder);
-  layout_.load(files, folder, slices());
-  layout_.keep_originals(definition_, files);
+  // Packed weights are frozen, and the folder has at most their values.
+  if (definition_.adapters.empty() ||
+      (has_model_tensors(folder) && !definition_.has_packed_weights())) {
+    const TensorFiles files = open_model_tensors(folder);
+    layout_.load(files, folder, slices());
+    layout_.keep_originals(definition_, files);
+  }
   if (!definition_.adapters.empty())
     PeftFolder(folder / kAdapterFolder).load(definition_, slices());
 }
 
-void Model::load_teacher_head(const Path& folder, const Config& config) {
-  const ModelSource teacher(folder, config, {});
+void Model::load_teacher_head(const ModelSource& teacher) {
   const ParameterSpec& stored = head_parameter(teacher.definition);
   if (stored.shape[0] != definition_.vocab_size) {
     throw InputError("the teacher has a vocabulary of {} tokens, and the student one of {}",
@@ -183,8 +235,7 @@ void Model::load_teacher_head(const Path& folder, const Config& config) {
     return;
   }
   const Interval rows = even_share(head.shape[0], placement_.mesh().tp, placement_.index(Axis::tp));
-  const Tensor all =
-      teacher.layout.reader(teacher.files)({stored.name, 0, element_count(head.shape)});
+  const Tensor all = read_merged(teacher)({stored.name, 0, element_count(head.shape)});
   weights_[head.name] =
       allocate_zeros({rows.size(), head.shape[1]}, scalar_type(head.dtype), device())
           .copy_(all.view(head.shape).narrow(0, rows.begin, rows.size()));

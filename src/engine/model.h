@@ -37,12 +37,12 @@ class Model {
   // Writes the adapters as a peft folder; `base_model` tells peft where the rest is.
   void save_adapters(const Path& folder, const std::string& base_model = "") const;
   // Writes the weights without rounding or merging, and the adapters in adapter/. Loaded again,
-  // they are this model, and export as it would.
-  void save_exact(const Path& folder) const;
+  // they are this model, and export as it would. Adapters may do without their base.
+  void save_exact(const Path& folder, bool with_base = true) const;
   // Reads what save_exact wrote into this model's weights and masters.
   void load_exact(const Path& folder);
   // Reads this rank's part of another model's head, which a DistillLoss computes with.
-  void load_teacher_head(const Path& folder, const Config& config);
+  void load_teacher_head(const ModelSource& teacher);
 
   const ModelDefinition& definition() const { return definition_; }
   const RankPlacement& placement() const { return placement_; }
@@ -52,8 +52,12 @@ class Model {
     return {&placement_, backend_, &weights_, &cancel, [this] { require_whole(); }};
   }
 
-  // What the graph computes with: this rank's parts.
+  // What the graph computes with: this rank's parts, or under FSDP its shares of the matrices.
   const TensorMap& weights() const { return weights_; }
+  // What sampling computes with: the parts in any case, with the rows that adapters hold put in.
+  TensorMap sampling_weights() const;
+  // Whether some of those are copies, which do not follow an update.
+  bool samples_from_copies() const;
   // Its shares of those, flat.
   const TensorMap& shares() const { return shares_; }
   // The same, but after keep_masters a trained bf16 weight has an fp32 one of its own.
@@ -90,8 +94,8 @@ class Model {
 
  private:
   Model(ModelDefinition definition, CheckpointLayout layout, const LoadOptions& options);
-  // Gives the adapters their first values, and with `whole` every other parameter too.
-  void start(const LoadOptions& options, bool whole);
+  // Gives the adapters their first values, and unless the others are stored, those too.
+  void start(const LoadOptions& options, const PieceReader& read_stored);
   void collect_masters(const std::function<void(const PieceReader&)>& work) const;
   CheckpointLayout current_layout() const;
 

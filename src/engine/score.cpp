@@ -56,8 +56,10 @@ void run_forward(Model& model, Graph graph, std::span<const RankBatch> batches,
                  const std::function<void(const RankBatch&, const TensorMap&)>& take) {
   const RankPlacement& placement = model.placement();
   model.release_cache();
-  Runner runner(compile_scoring(std::move(graph), placement.partition, placement.rank).stages,
-                model.run_context());
+  Runner runner(
+      compile_scoring(std::move(graph), model.definition(), placement.partition, placement.rank)
+          .stages,
+      model.run_context());
   while (!batches.empty()) {
     const auto wave =
         batches.first(std::min(batches.size(), wave_length(placement.partition.pipeline())));

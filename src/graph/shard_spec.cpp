@@ -2,6 +2,12 @@
 
 namespace treadle {
 
+DType ShardSpec::held_dtype(DType dtype, const Shape& whole, const Mesh& mesh) const {
+  const int64_t shares = side == Side::inputs ? mesh.tp : 1;
+  if (!is_packed(dtype) || whole.back() % (shares * block_size(dtype)) == 0) return dtype;
+  return dtype == DType::mxfp4 ? DType::bf16 : DType::f32;
+}
+
 Shard::Shard(const Shape& whole, const ShardSpec& shard_spec, const Mesh& mesh, int rank)
     : shape_(whole), experts_{0, element_count(whole)} {
   if (shard_spec.by_expert) {

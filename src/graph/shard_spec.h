@@ -45,6 +45,9 @@ struct ShardSpec {
   size_t dim(size_t rank) const { return side == Side::outputs && rank > 1 ? rank - 2 : rank - 1; }
   // The ranks that hold the same shard and see different tokens.
   Axis replicas() const { return by_expert ? Axis::expert_replicas : Axis::replicas; }
+  // What the shards of a parameter are held in. Where their rows would end within a block, that is
+  // a plain dtype with the very values of the packed one.
+  DType held_dtype(DType dtype, const Shape& whole, const Mesh& mesh) const;
 };
 
 // One rank's shard of a parameter. Its elements keep the order that they have in the whole.
@@ -78,14 +81,10 @@ class Shard {
   Interval run_;
 };
 
-// The elements of a shard of `count` whose optimizer state the replica `index` keeps. Collectives
-// need equal lengths, so all have `replica_length` but the last ones.
-inline int64_t replica_length(int64_t count, int64_t replicas) {
-  return (count + replicas - 1) / replicas;
-}
-inline Interval replica_share(int64_t count, int64_t replicas, int64_t index) {
-  const int64_t length = replica_length(count, replicas);
-  return {std::min(count, index * length), std::min(count, (index + 1) * length)};
+// Collectives need equal lengths, so the replicas' shares of `count` elements all have this one but
+// the last ones. It is a whole number of blocks.
+inline int64_t replica_length(int64_t count, int64_t replicas, int64_t block = 1) {
+  return (count / block + replicas - 1) / replicas * block;
 }
 
 }  // namespace treadle

@@ -12,13 +12,10 @@ std::string_view dtype_name(DType dtype) {
     case DType::bf16: return "bf16";
     case DType::f32: return "f32";
     case DType::f64: return "f64";
+    case DType::nf4: return "nf4";
+    case DType::mxfp4: return "mxfp4";
   }
   return "?";
-}
-
-int64_t dtype_bytes(DType dtype) {
-  if (dtype == DType::bf16) return 2;
-  return dtype == DType::f64 ? 8 : 4;
 }
 
 int64_t element_count(const Shape& shape) {

@@ -11,11 +11,31 @@
 
 namespace treadle {
 
-enum class DType { i32, bf16, f32, f64 };
+// The last two are for frozen weights, and are packed: a block of elements is stored as one scale
+// and a 4-bit code for each. A row is made of whole blocks.
+enum class DType { i32, bf16, f32, f64, nf4, mxfp4 };
 
 std::string_view dtype_name(DType dtype);
-int64_t dtype_bytes(DType dtype);
-inline bool is_floating(DType dtype) { return dtype != DType::i32; }
+constexpr bool is_packed(DType dtype) { return dtype == DType::nf4 || dtype == DType::mxfp4; }
+constexpr bool is_floating(DType dtype) { return dtype != DType::i32 && !is_packed(dtype); }
+
+constexpr int64_t block_size(DType dtype) {
+  return dtype == DType::nf4 ? 64 : dtype == DType::mxfp4 ? 32 : 1;
+}
+// Of one element, or if it is packed of one block.
+constexpr int64_t dtype_bytes(DType dtype) {
+  switch (dtype) {
+    case DType::bf16: return 2;
+    case DType::f64: return 8;
+    case DType::nf4: return 4 + 32;
+    case DType::mxfp4: return 1 + 16;
+    default: return 4;
+  }
+}
+// Of `count` elements, which make whole blocks.
+constexpr int64_t byte_size(DType dtype, int64_t count) {
+  return count / block_size(dtype) * dtype_bytes(dtype);
+}
 
 using Shape = std::vector<int64_t>;
 int64_t element_count(const Shape& shape);

@@ -191,8 +191,8 @@ Value ModelBuilder::attention(const ops::Attention& op, Value q, Value k, Value 
 Value ModelBuilder::embed(const std::string& name, int64_t vocab_size, int64_t hidden,
                           int64_t padding_id) {
   model.vocab_size = vocab_size;
-  embedding_name_ = name + ".weight";
-  embedding_ = parameter(embedding_name_, {vocab_size, hidden},
+  model.embedding = name + ".weight";
+  embedding_ = parameter(model.embedding, {vocab_size, hidden},
                          {.stddev = init_stddev_, .zero_row = padding_id}, ShardSpec::outputs());
   padding_id_ = padding_id;
   return embed_again(tokens);
@@ -205,7 +205,7 @@ Value ModelBuilder::embed_again(Value ids) {
 void ModelBuilder::allow_copy(const std::string& name, bool of_head) {
   const Shape shape = {model.vocab_size, width(embedding_)};
   model.alternatives.push_back(
-      {name, shape, {{of_head ? head_name_ : embedding_name_, 0, element_count(shape)}}});
+      {name, shape, {{of_head ? head_name_ : model.embedding, 0, element_count(shape)}}});
 }
 
 void ModelBuilder::end_layers() {
@@ -219,7 +219,7 @@ void ModelBuilder::finish(Value hidden, bool tied) {
   model.head = tied ? embedding_
                     : parameter(name, {model.vocab_size, width(hidden)}, {.stddev = init_stddev_},
                                 ShardSpec::outputs());
-  head_name_ = tied ? embedding_name_ : name;
+  head_name_ = tied ? model.embedding : name;
   if (tied) allow_copy(name, /*of_head=*/true);
 }
 

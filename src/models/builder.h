@@ -100,7 +100,6 @@ class ModelBuilder {
   std::map<std::pair<int64_t, double>, Value> constants_;
   Value embedding_;
   int64_t padding_id_ = -1;
-  std::string embedding_name_;
   std::string head_name_;
 };
 

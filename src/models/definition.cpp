@@ -149,6 +149,14 @@ int64_t ModelDefinition::outputs_of(const Module& module) const {
   return outputs;
 }
 
+bool ModelDefinition::has_packed_weights() const {
+  return std::ranges::any_of(parameters, is_packed, &ParameterSpec::dtype);
+}
+
+bool ModelDefinition::has_saved_rows() const {
+  return std::ranges::any_of(saved, [](const SavedTensor& each) { return !each.rows.empty(); });
+}
+
 bool ModelDefinition::has_auxiliary_parts() const {
   return auxiliary.mtp_loss_weight > 0 || !indexer_losses.empty() || !balance_losses.empty() ||
          !expert_counts.empty();
@@ -164,7 +172,9 @@ Shape fp8_block(const Config& config) {
   const Config quantization = config.section("quantization_config");
   const std::string method = quantization.text("quant_method", "");
   if (quantization.keys().empty() || method == "mxfp4") return {128, 128};
-  if (method != "fp8") quantization.refuse("quant_method", "only fp8 and mxfp4 are supported");
+  if (quantization.flag("load_in_4bit", false)) return {128, 128};
+  if (method != "fp8")
+    quantization.refuse("quant_method", "only fp8, mxfp4 and bitsandbytes' 4 bits are supported");
   quantization.allow_only("fmt", {R"("e4m3")"});
   const char* key = "weight_block_size";
   if (quantization.is_null(key)) return {};

@@ -82,6 +82,12 @@ struct Adapter {
   double scale() const { return alpha / static_cast<double>(rank); }
 };
 
+// A tensor of which the adapters hold a trained copy, whole or of some rows.
+struct SavedTensor {
+  StoredTensor stored;
+  std::vector<int32_t> rows;  // None stands for all.
+};
+
 // What training does beside its main loss. At 0 a part is left as it is.
 struct AuxiliaryOptions {
   double mtp_loss_weight = 0;
@@ -89,6 +95,13 @@ struct AuxiliaryOptions {
   bool dense_indexer_loss = false;  // Over every key that a token sees, not only those selected.
   double balance_loss_weight = 0;
   double router_bias_rate = 0;
+};
+
+// Which weights are held packed, and so are frozen.
+enum class Quantize {
+  none,
+  as_stored,  // Those that the checkpoint has packed.
+  nf4,        // Those, and unless any of them is nf4, the other linear layers and experts too.
 };
 
 struct ModelOptions {
@@ -100,6 +113,8 @@ struct ModelOptions {
   bool train_per_layer_embeddings = false;
   // Of activations, their gradients and the KV cache. See ops::wide for what stays fp32.
   DType activation_dtype = DType::f32;
+  Quantize quantize = Quantize::none;
+  bool products_read_packed = true;  // If not, a matrix is unpacked for each use.
 };
 
 struct ModelDefinition {
@@ -117,7 +132,8 @@ struct ModelDefinition {
   Graph graph;
   Value hidden;
   Value head;
-  double logit_cap = 0;  // If not 0, see ops::SoftCap.
+  std::string embedding;  // The parameter's name.
+  double logit_cap = 0;   // If not 0, see ops::SoftCap.
   bool has_per_layer_embeddings = false;
 
   // What `auxiliary` asks for. Graphs that do not train drop these as dead nodes.
@@ -139,7 +155,8 @@ struct ModelDefinition {
 
   // Set by add_adapters. `hidden` and `head` hold for the graph without adapters too.
   std::vector<Adapter> adapters;
-  std::vector<StoredTensor> adapter_tensors;  // Each adapter's two factors in turn.
+  std::vector<SavedTensor> saved;
+  std::vector<StoredTensor> adapter_tensors;  // Each adapter's two factors in turn, then `saved`.
   std::optional<Graph> base_graph;
 
   const ParameterSpec& parameter(const std::string& name) const;
@@ -148,6 +165,8 @@ struct ModelDefinition {
   // Without buffers and adapters.
   int64_t num_parameters() const;
   int64_t num_trainable() const;
+  bool has_packed_weights() const;
+  bool has_saved_rows() const;
   // Whether training covers every token, and not only those that a target depends on.
   bool has_auxiliary_parts() const;
 };
@@ -156,7 +175,7 @@ struct ModelDefinition {
 std::string stored_dtype(const Config& config);
 
 // The rows and columns of a block that shares a scale in an FP8 checkpoint, or nothing if a whole
-// matrix does. Throws InputError on any quantisation but that and MXFP4.
+// matrix does. Throws InputError on any quantisation but that, MXFP4 and bitsandbytes' 4 bits.
 Shape fp8_block(const Config& config);
 
 // Builds the definition without allocating a weight. Throws InputError, naming the key, on an

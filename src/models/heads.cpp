@@ -1,7 +1,10 @@
 #include "models/heads.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "batch/symbols.h"
+#include "models/saved_tensors.h"
 #include "ops/linear.h"
 #include "ops/movement.h"
 #include "ops/sources.h"
@@ -19,7 +22,7 @@ Value scored_rows(Graph& graph, Value hidden, const std::string& prefix = "") {
 }  // namespace
 
 const ParameterSpec& head_parameter(const ModelDefinition& model) {
-  for (const Node& node : model.graph.nodes()) {
+  for (const Node& node : (model.base_graph ? *model.base_graph : model.graph).nodes()) {
     const auto* parameter = node.as<ops::Parameter>();
     if (parameter && node.outputs[0] == model.head) return model.parameter(parameter->key);
   }
@@ -50,9 +53,17 @@ Value add_logprobs(Graph& graph, const ModelDefinition& model, Value hidden, dou
                    const std::string& prefix) {
   ops::LogProbHead op(temperature);
   fit_head(op, model);
-  return graph.add(op, {scored_rows(graph, hidden, prefix), model.head,
+  return graph.add(op, {scored_rows(graph, hidden, prefix), add_head(graph, model),
                         add_target_input(graph, inputs::kTargetRows, DType::i32, prefix),
                         add_target_input(graph, inputs::kTargetIds, DType::i32, prefix)});
+}
+
+Value add_hits(Graph& graph, const ModelDefinition& model, Value logprobs) {
+  const Node head = *std::ranges::find(graph.nodes(), logprobs, [](const Node& node) {
+    return node.outputs.empty() ? Value() : node.outputs[0];
+  });
+  return graph.add(ops::IsLikeliest(model.vocab_size),
+                   {head.outputs[3], head.inputs[2], head.inputs[3]});
 }
 
 Graph scoring_graph(const ModelDefinition& model, double temperature, bool with_adapters) {
@@ -68,7 +79,7 @@ Graph teaching_graph(const ModelDefinition& model) {
 }
 
 Graph sampling_graph(const ModelDefinition& model, int64_t top_tokens) {
-  Graph graph = model.graph;
+  Graph graph = without_replacing(model);
   Value logits =
       graph.add(ops::Linear(/*widens=*/true), {scored_rows(graph, model.hidden), model.head});
   if (model.logit_cap != 0) logits = graph.add(ops::SoftCap(model.logit_cap), {logits});

@@ -22,6 +22,8 @@ void fit_head(ops::HeadBase& op, const ModelDefinition& model);
 // The log-probabilities of the targets whose inputs and symbols begin with `prefix`.
 Value add_logprobs(Graph& graph, const ModelDefinition& model, Value hidden, double temperature,
                    const std::string& prefix = "");
+// For each target of those `logprobs`, 1 if it is the likeliest token and else 0.
+Value add_hits(Graph& graph, const ModelDefinition& model, Value logprobs);
 
 // Appends the log-prob head to a copy of the model's graph; its result is "logprobs".
 Graph scoring_graph(const ModelDefinition& model, double temperature, bool with_adapters = true);

@@ -17,12 +17,6 @@ namespace {
 
 constexpr int64_t kMaxRank = 65536;
 
-std::string parent_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
-
-bool is_named(const std::string& name, const std::string& target) {
-  return name == target || name.ends_with("." + target);
-}
-
 bool is_target(const Module& module, const std::string& target) {
   if (target == "all-linear") return module.trainable && module.kind != ModuleKind::router;
   if (is_named(module.name, target)) return true;
@@ -117,6 +111,9 @@ std::vector<Adapter> choose_adapters(const ModelDefinition& model, const LoraOpt
   for (const Module& module : model.modules) {
     endings.insert(module.name.substr(module.name.rfind('.') + 1));
     const size_t before = adapters.size();
+    const bool is_saved = std::ranges::any_of(options.modules_to_save, [&](const auto& name) {
+      return module.kind != ModuleKind::experts && is_named(module.name, name);
+    });
     for (const std::string& target : targets) {
       if (!is_target(module, target)) continue;
       if (!module.trainable) {
@@ -125,7 +122,7 @@ std::vector<Adapter> choose_adapters(const ModelDefinition& model, const LoraOpt
             module.name);
       }
       used.insert(target);
-      if (adapters.size() == before) adapters.push_back({module, options.rank, alpha});
+      if (adapters.size() == before && !is_saved) adapters.push_back({module, options.rank, alpha});
     }
   }
   for (const std::string& target : targets) {
@@ -137,10 +134,13 @@ std::vector<Adapter> choose_adapters(const ModelDefinition& model, const LoraOpt
         "use {}or all-linear",
         target, known);
   }
+  if (adapters.empty())
+    throw InputError("model.lora.modules_to_save leaves none of the targets to take an adapter");
   return adapters;
 }
 
-void add_adapters(ModelDefinition& model, std::vector<Adapter> adapters) {
+void add_adapters(ModelDefinition& model, std::vector<Adapter> adapters,
+                  std::vector<SavedTensor> saved) {
   Graph& graph = model.graph;
   model.base_graph = graph;
   for (ParameterSpec& parameter : model.parameters) {
@@ -180,6 +180,7 @@ void add_adapters(ModelDefinition& model, std::vector<Adapter> adapters) {
     }
     graph.put_back(std::move(node));
   }
+  add_saved(model, std::move(saved));
   graph.scope = {};
   graph.verify();
   model.adapters = std::move(adapters);

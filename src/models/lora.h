@@ -1,7 +1,7 @@
 // Low-rank adapters, as an edit of a model's graph.
 #pragma once
 
-#include "models/definition.h"
+#include "models/saved_tensors.h"
 
 namespace treadle {
 
@@ -11,6 +11,7 @@ struct LoraOptions {
   // Ends of module names, as in peft. Without any: every linear layer and expert that would be
   // trained, but no router.
   std::vector<std::string> targets;
+  std::vector<std::string> modules_to_save;  // These train whole, and take no adapter.
 };
 
 // Throws InputError on a target that names no module.
@@ -22,7 +23,8 @@ std::vector<Adapter> choose_adapters(const ModelDefinition& model, const LoraOpt
 //
 // An op that uses a matrix in any other way gets w + scale * b * a in its place. Their checkpoint
 // tensors have the names and shapes that peft gives them.
-void add_adapters(ModelDefinition& model, std::vector<Adapter> adapters);
+void add_adapters(ModelDefinition& model, std::vector<Adapter> adapters,
+                  std::vector<SavedTensor> saved = {});
 
 // The parameters of the adapter on `module`, whose weights share the first factor.
 inline std::string lora_a_name(const std::string& module) { return module + ".lora_A"; }

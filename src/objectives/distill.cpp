@@ -3,6 +3,7 @@
 #include "base/settings.h"
 #include "batch/symbols.h"
 #include "models/heads.h"
+#include "models/saved_tensors.h"
 #include "objectives/samples.h"
 #include "ops/divergence.h"
 #include "ops/losses.h"
@@ -26,8 +27,8 @@ LossGraph DistillLoss::graph(const ModelDefinition& model) const {
   const ParameterSpec head = teacher_head_spec(model, teacher_width);
   const Type states(DType::f32, {Dim::symbol(symbols::kTargets), teacher_width});
   const Value divergence = graph.add(
-      op, {add_target_states(graph, model, graph.type(model.hidden).dtype()), model.head,
-           graph.add(ops::Input("teacher_states", states)),
+      op, {add_target_states(graph, model, graph.type(model.hidden).dtype()),
+           add_head(graph, model), graph.add(ops::Input("teacher_states", states)),
            graph.add(ops::Parameter(head.name, Type(head.dtype, {head.shape[0], teacher_width}),
                                     /*trainable=*/false, head.shard_spec))});
   // With weights of -1, a cross-entropy is a plain sum.

@@ -8,10 +8,13 @@
 
 namespace treadle {
 
+constexpr const char* kAccuracy = "mean_token_accuracy";
+
 LossGraph SftLoss::graph(const ModelDefinition& model) const {
   Graph graph = scoring_graph(model, 1);
   graph.results()[kLoss] = graph.add(
       ops::CrossEntropy(), {graph.results().at("logprobs"), add_target_input(graph, "weights")});
+  graph.results()[kAccuracy] = add_hits(graph, model, graph.results().at("logprobs"));
   return {std::move(graph)};
 }
 
@@ -25,6 +28,7 @@ LossInputs SftLoss::inputs(std::span<const Example> examples) const {
     own.inputs["weights"] = own.at_targets(weights);
     in.counts[kLoss] += static_cast<double>(own.targets());
   }
+  in.counts[kAccuracy] = in.counts[kLoss];
   return in;
 }
 

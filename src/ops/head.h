@@ -74,8 +74,9 @@ struct JoinVocabulary final : HeadBase {
   }
 };
 
-// (h[R, D], w[V, D], target_rows[N], target_ids[N]) -> (logprobs[N], lse[R], kept logits)
-// target_rows never decreases. The id -1 stands for a token outside w, and gets 0.
+// (h[R, D], w[V, D], target_rows[N], target_ids[N]) -> (logprobs[N], lse[R], kept, best[R, 2])
+// target_rows never decreases. The id -1 stands for a token outside w, and gets 0. `kept` are
+// logits, and `best` has each row's largest logit, and the first id that has it.
 struct LogProbHead final : HeadBase {
   using HeadBase::HeadBase;
   std::string_view name() const override { return "logprob_head"; }
@@ -87,7 +88,7 @@ struct LogProbHead final : HeadBase {
     const int64_t vocab = in[1].dim(0).size();
     const int64_t kept_rows = kept_elements / vocab / chunk_rows * chunk_rows;
     return {in[2].with_dtype(dtype), Type(dtype, {in[0].dim(0)}),
-            Type(dtype, {in[0].dim(0).at_most(kept_rows), vocab})};
+            Type(dtype, {in[0].dim(0).at_most(kept_rows), vocab}), Type(dtype, {in[0].dim(0), 2})};
   }
   Values backward(Graph& graph, const Node& node, const Values& dy) const override {
     const Values &in = node.inputs, &out = node.outputs;
@@ -104,6 +105,8 @@ struct LogProbHead final : HeadBase {
     const int64_t vocab = s.model.type(in[1]).dim(0).size();
     s.replace(node, std::make_shared<JoinVocabulary>(*this, s.mesh.tp, vocab, own, share[2]),
               {logprobs, lse, rows, ids, h, w}, ShardState::whole);
+    s.define(node.outputs[3], s.graph.add(AllGather(s.groups(Axis::tp)), {share[3]}),
+             ShardState::whole);
   }
   double flops(const Types& in, const Sizes& sizes) const override {
     return product_flops(in[0], in[1], sizes);
@@ -111,6 +114,26 @@ struct LogProbHead final : HeadBase {
   OpCost cost(const Operands& o) const override {
     return with_logits(Op::cost(o), o.in[0], o.in[1], o.sizes);
   }
+};
+
+// (best[shares * R, 2], target_rows[N], target_ids[N]) -> [N]: 1 where a target is its row's
+// likeliest token, and else 0. Each even share of the vocabulary has a run of `best`.
+struct IsLikeliest final : Op {
+  int64_t vocab;
+  int64_t shares;
+
+  explicit IsLikeliest(int64_t vocab, int64_t shares = 1) : vocab(vocab), shares(shares) {}
+  std::string_view name() const override { return "is_likeliest"; }
+  Types infer(const Types& in) const override {
+    require_inputs(*this, in, 3);
+    return {in[1].with_dtype(in[0].dtype())};
+  }
+  void shard(Sharder& s, const Node& node) const override {
+    Node own = node;
+    own.op = std::make_shared<IsLikeliest>(vocab, s.mesh.tp);
+    Op::shard(s, own);
+  }
+  bool is_differentiable() const override { return false; }
 };
 
 // (logits[R, V], rows[N], uniforms[N], rules[R, 4]) -> (tokens[N], logprobs[N], entropy[N])

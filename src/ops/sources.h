@@ -42,7 +42,8 @@ struct Parameter final : Source {
   std::string_view name() const override { return "parameter"; }
   void shard(Sharder& s, const Node& node) const override {
     const Shape shape = Shard(type.shape({}), shard_spec, s.mesh, s.rank).shape();
-    Parameter own(key, Type(type.dtype(), {shape.begin(), shape.end()}), trainable);
+    const DType dtype = shard_spec.held_dtype(type.dtype(), type.shape({}), s.mesh);
+    Parameter own(key, Type(dtype, {shape.begin(), shape.end()}), trainable);
     own.equal_within = {s.groups(shard_spec.replicas())};
     ShardState state =
         shard_spec.dim(shape.size()) + 1 == shape.size() ? ShardState::columns : ShardState::rows;

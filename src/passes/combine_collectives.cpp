@@ -57,7 +57,7 @@ class Combiner {
 
   int64_t bytes(Value value) const {
     const Type type = graph_.type(value);
-    return element_count(type.shape({})) * dtype_bytes(type.dtype());
+    return byte_size(type.dtype(), element_count(type.shape({})));
   }
 
   void emit(Node node) {

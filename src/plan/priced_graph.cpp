@@ -122,7 +122,7 @@ void PricedGraph::find_storage(const Graph& graph, const Sizes& sizes) {
     for (Value output : node.outputs) {
       const Type type = graph.type(output);
       Storage& storage = values_[output.id];
-      storage.bytes = dtype_bytes(type.dtype());
+      storage.bytes = 1.0 * dtype_bytes(type.dtype()) / block_size(type.dtype());
       for (const Dim& dim : type.dims()) storage.bytes *= dim.size(sizes);
       storage.last_read = i;
       if (node.op->output_memory() == OutputMemory::first_input) {

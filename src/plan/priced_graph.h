@@ -28,6 +28,7 @@ class PricedGraph {
  public:
   PricedGraph(const Graph& graph, Sizes sizes, const Hardware& hardware);
 
+  size_t size() const { return nodes_.size(); }
   const Cost& cost(size_t node) const { return nodes_[node].cost; }
   // Of the nodes from `begin` up to `end`.
   Cost cost(size_t begin, size_t end) const;

@@ -5,6 +5,8 @@
 #include "batch/bins.h"
 #include "batch/symbols.h"
 #include "models/heads.h"
+#include "ops/collectives.h"
+#include "ops/sources.h"
 #include "sampler/cache_slots.h"
 #include "schedule/simulator.h"
 
@@ -158,6 +160,19 @@ double cache_bytes(const Program& program, const Slots& slots) {
   return bytes;
 }
 
+// Under FSDP, a sampler gathers the rank's parts once, and holds them beside its cache.
+PricedGraph price_gathers(const ModelDefinition& model, const Partition& partition, int rank,
+                          const Hardware& hardware) {
+  Graph graph;
+  for (const ParameterSpec& p : model.parameters) {
+    if (!partition.holds(p.name, rank) || !partition.holds_only_share(p)) continue;
+    const Value share = graph.add(ops::Parameter(p.name, partition.held_type(p, rank)));
+    graph.results()[p.name] =
+        graph.add(ops::AllGather(partition.mesh().groups(p.shard_spec.replicas())), {share});
+  }
+  return {graph, {}, hardware};
+}
+
 void finish(RolePlan& plan, const Hardware& hardware) {
   double busy = 0;
   for (const RankPlan& rank : plan.ranks) busy += rank.cost.seconds();
@@ -178,11 +193,12 @@ double RolePlan::peak_bytes(const Hardware& hardware) const {
 
 Memory parameter_memory(const ParameterSpec& parameter, const Partition& partition, int rank,
                         bool trains) {
-  const double count = element_count(partition.part(parameter, rank).shape());
-  Memory memory{.weights = count * dtype_bytes(parameter.dtype)};
+  const Type held = partition.held_type(parameter, rank);
+  const int64_t count = element_count(held.shape({}));
+  Memory memory{.weights = 1.0 * byte_size(held.dtype(), count)};
   if (trains && parameter.is_trainable()) {
     const double copies = parameter.dtype == DType::f32 ? 2 : 3;  // Two moments, and a master.
-    memory.gradients = count * sizeof(float);
+    memory.gradients = 1.0 * count * sizeof(float);
     memory.optimizer = copies * sizeof(float) * partition.share(parameter, rank).size();
   }
   return memory;
@@ -242,7 +258,7 @@ RolePlan plan_scoring(const ModelDefinition& model, const Partition& partition,
   std::vector<StagePrice> prices(plan.pipeline.stages());
   for (int place = 0; place < plan.mesh.pp; ++place) {
     for (const Stage& stage :
-         compile_scoring(graph, partition, first_rank(plan.mesh, place)).stages) {
+         compile_scoring(graph, model, partition, first_rank(plan.mesh, place)).stages) {
       prices[stage.index] = price_stage(stage, mean, fullest, hardware);
     }
   }
@@ -291,14 +307,19 @@ RolePlan plan_sampling(const ModelDefinition& model, const Partition& partition,
   // A pass visits the stages in turn, and the next waits for its tokens.
   for (int place = 0; place < plan.mesh.pp; ++place) {
     RankPlan& rank = plan.ranks[place];
+    const PricedGraph gathers =
+        price_gathers(model, partition, first_rank(plan.mesh, place), hardware);
+    const Cost gathering = gathers.cost(0, gathers.size());
+    const double held = cache_bytes(programs[place], slots) + gathers.held_bytes(gathers.size());
+    rank.cost.add(gathering);
+    plan.seconds += gathering.seconds();
     for (const Stage& stage : programs[place].stages) {
       for (const auto& [sizes, passes] :
            {std::pair(prefill, prefills), std::pair(decode, waves * (length - 1))}) {
         const PassPrice price = price_stage(stage, sizes, sizes, hardware)[0];
         rank.cost.add(price.cost, passes);
         plan.seconds += passes * price.cost.seconds();
-        rank.memory.kv_cache =
-            std::max(rank.memory.kv_cache, cache_bytes(programs[place], slots) + price.peak_bytes);
+        rank.memory.kv_cache = std::max(rank.memory.kv_cache, held + price.peak_bytes);
         if (plan.mesh.pp == 1) continue;
         rank.cost.traffic["pp"].bytes += passes * price.sent_bytes;
         plan.seconds += passes * transfer_seconds(price.sent_bytes, plan.mesh, hardware);

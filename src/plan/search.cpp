@@ -1,6 +1,7 @@
 #include "plan/search.h"
 
 #include <numeric>
+#include <set>
 #include <tuple>
 
 #include "base/settings.h"
@@ -42,9 +43,14 @@ class Searcher {
 
   // With the roles in `apart` on ranks of their own, and the others on the actor's.
   std::vector<Candidate> actors(int ranks, int count, const Candidate& apart) {
-    std::vector<Candidate> found = actors(ranks, count, apart, job_.recompute);
-    if (!found.empty() || job_.recompute == Recompute::full) return found;
-    return actors(ranks, count, apart, Recompute::full);
+    for (bool fsdp : std::set{job_.parallel.fsdp, true}) {
+      fsdp_ = fsdp;
+      for (Recompute mode : std::set{job_.recompute, Recompute::full}) {
+        std::vector<Candidate> found = actors(ranks, count, apart, mode);
+        if (!found.empty()) return found;
+      }
+    }
+    return {};
   }
 
   // Stages do not speed up one pass, so it takes as few as fit.
@@ -86,10 +92,10 @@ class Searcher {
   }
 
   // The mesh's partition with a single stage, if the model allows it.
-  std::optional<Partition> flat(Mesh mesh) const {
+  std::optional<Partition> flat(Mesh mesh, bool fsdp = false) const {
     mesh.pp = 1;
     try {
-      return job_.partition({mesh});
+      return job_.partition({.mesh = mesh, .fsdp = fsdp});
     } catch (const InputError&) {
       return std::nullopt;
     }
@@ -119,7 +125,7 @@ class Searcher {
   }
 
   bool could_fit(const Mesh& mesh, bool trains) const {
-    const std::optional<Partition> partition = flat(mesh);
+    const std::optional<Partition> partition = flat(mesh, trains && fsdp_);
     if (!partition) return false;
     Memory mean;
     for (const ParameterSpec& parameter : job_.model.parameters) {
@@ -141,7 +147,8 @@ class Searcher {
     std::vector<PricedMesh> priced;
     for (const Mesh& mesh : all) {
       if (mesh.tp != tp) continue;
-      const Partition partition = job_.partition({{mesh.dp, mesh.tp, 1, mesh.cp, mesh.ep}});
+      const Partition partition =
+          job_.partition({.mesh = {mesh.dp, mesh.tp, 1, mesh.cp, mesh.ep}, .fsdp = fsdp_});
       LayerPrices prices(job_.model, partition, graph_of(partition, mode),
                          micro_batches_of(job_.update_workload(), mesh), job_.hardware);
       priced.push_back({prices.least_seconds(mesh.pp), mesh, std::move(prices)});
@@ -169,8 +176,11 @@ class Searcher {
           const std::optional<PipelineEstimate> estimate = prices.estimate(pipeline);
           if (!estimate) continue;
           found.push_back({estimate->seconds,
-                           {mesh, pipeline.chunks(), pipeline.schedule(),
-                            mesh.pp > 1 ? estimate->layout.str() : ""}});
+                           {.mesh = mesh,
+                            .vpp = pipeline.chunks(),
+                            .schedule = pipeline.schedule(),
+                            .layout = mesh.pp > 1 ? estimate->layout.str() : "",
+                            .fsdp = fsdp_}});
           best = std::min(best.value_or(estimate->seconds), estimate->seconds);
         }
         if (best) bests.insert(std::ranges::upper_bound(bests, *best), *best);
@@ -222,6 +232,7 @@ class Searcher {
   const Job& job_;
   Job trial_ = job_;
   int64_t experts_ = 0;
+  bool fsdp_ = false;  // Of the actors that are being tried.
   std::map<std::tuple<int, int, int, Recompute>, Graph> graphs_;
 };
 

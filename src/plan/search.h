@@ -17,8 +17,8 @@ struct Candidate {
 //
 // Every mesh whose weights and state could fit is ranked, under each schedule, from its layers'
 // prices in the uncut graph, with stages cut by those prices. The best are then planned in full.
-// The job's `recompute` stays, unless nothing fits without `full`. Where roles have ranks of their
-// own, the ranks are divided among them in eighths.
+// The job's `recompute` and `fsdp` stay, unless nothing fits without `full`, or then without FSDP.
+// Where roles have ranks of their own, the ranks are divided among them in eighths.
 std::vector<Candidate> search_layouts(const Job& job, int ranks, int count);
 
 }  // namespace treadle

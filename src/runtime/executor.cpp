@@ -109,7 +109,7 @@ void Executor::run_step(const Step& step, Frame& frame) const {
   c10::SmallVector<Tensor, 8> in;
   for (Value input : node.inputs) in.push_back(frame.value(input));
   c10::SmallVector<OutputSlot, 4> out(step.outputs.begin(), step.outputs.end());
-  for (size_t i = 0; i < out.size(); ++i) out[i].shape = step.types[i].shape(frame.sizes_);
+  for (size_t i = 0; i < out.size(); ++i) out[i].shape = tensor_shape(step.types[i], frame.sizes_);
 
   if (step.kernel.run) {
     step.kernel({*node.op, *backend_, *arena_, frame.feed_->layout_for(step.window), in, out,

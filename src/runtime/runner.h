@@ -33,7 +33,7 @@ struct RunHooks {
 struct RunContext {
   const RankPlacement* placement;
   const Backend* backend;
-  const TensorMap* weights;
+  const TensorMap* weights;  // Read only as the runner is made.
   const std::atomic<bool>* cancel;
   std::function<void()> before_run;  // Throws if the weights cannot be used.
 };

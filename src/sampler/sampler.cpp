@@ -119,7 +119,7 @@ Sampler::Sampler(Model& model, const SamplerOptions& options)
   if (options.record_routing) routers_ = find_routers(definition.graph, definition.num_layers);
   Program program = compile(nullptr);
   caches_ = program.caches;
-  runner_ = std::make_unique<Runner>(std::move(program.stages), model.run_context());
+  stages_ = std::move(program.stages);
   const auto [slot_bytes, cache_bytes] = agree_on_cache(
       model, caches_, options.cache_bytes.value_or(default_cache_bytes(model.device())));
   for (int replica = 0; replica < model.placement().mesh().size(Axis::replicas); ++replica) {
@@ -181,6 +181,16 @@ void Sampler::release() {
   clear_cache();
   fixed_steps_.reset();
   feed_ = {};
+  if (model_.samples_from_copies()) runner_.reset();
+}
+
+void Sampler::take_weights() {
+  if (revision_ != model_.revision) model_.samples_from_copies() ? release() : clear_cache();
+  if (runner_) return;
+  const TensorMap parts = model_.sampling_weights();
+  RunContext context = model_.run_context();
+  context.weights = &parts;
+  runner_ = std::make_unique<Runner>(stages_, std::move(context));
 }
 
 void Sampler::grow_cache() {
@@ -266,7 +276,7 @@ std::vector<Draw> Sampler::run_pass() {
 
 std::vector<Draw> Sampler::step() {
   if (!has_work()) return {};
-  if (revision_ != model_.revision) clear_cache();
+  take_weights();
   try {
     return run_pass();
   } catch (...) {

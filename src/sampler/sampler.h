@@ -45,6 +45,8 @@ class Sampler final : public Resident {
  private:
   Program compile(const KeptNodes* kept) const;
   void clear_cache();
+  // The runner holds any copies of the weights until those change or their memory is needed.
+  void take_weights();
   // Gives the cache's tensors the rows that the batcher now counts on.
   void grow_cache();
   TensorMap run(DecodeBatch& batch);
@@ -56,6 +58,7 @@ class Sampler final : public Resident {
   Routers routers_;   // Those that are recorded.
   std::vector<CacheInput> caches_;
   std::deque<Batcher> batchers_;  // By replica.
+  std::vector<Stage> stages_;
   std::unique_ptr<Runner> runner_, keeping_runner_;
   Feed feed_;  // Holds the cache.
   std::unique_ptr<FixedSteps> fixed_steps_;

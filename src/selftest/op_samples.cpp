@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "backends/packed.h"
 #include "ops/attention.h"
 #include "ops/dispatch.h"
 #include "ops/divergence.h"
@@ -15,8 +16,10 @@
 #include "ops/low_rank.h"
 #include "ops/norm.h"
 #include "ops/recurrent.h"
+#include "ops/replace_rows.h"
 #include "ops/rope.h"
 #include "ops/sources.h"
+#include "ops/unpack.h"
 #include "passes/differentiate.h"
 #include "passes/remove_dead_nodes.h"
 
@@ -24,12 +27,10 @@ namespace treadle {
 namespace {
 
 Type type_of(const Tensor& tensor) {
-  for (DType dtype : {DType::i32, DType::bf16, DType::f32, DType::f64}) {
-    if (scalar_type(dtype) == tensor.scalar_type()) {
-      return {dtype, {tensor.sizes().begin(), tensor.sizes().end()}};
-    }
-  }
-  throw GraphError("a graph cannot hold {}", c10::toString(tensor.scalar_type()));
+  const DType dtype = dtype_of(tensor);
+  Shape shape = tensor.sizes().vec();
+  if (!shape.empty()) shape.back() = elements_in(dtype, shape.back());
+  return {dtype, {shape.begin(), shape.end()}};
 }
 
 class SampleMaker {
@@ -49,6 +50,7 @@ class SampleMaker {
     add_losses();
     add_shares();
     add_fused(2 * size(4, 20));
+    add_frozen_weights();
   }
 
   void add_real_widths() {
@@ -93,6 +95,8 @@ class SampleMaker {
   void add(T op, std::vector<Tensor> inputs, std::vector<size_t> varying) {
     samples.push_back({std::string(op.name()), std::make_shared<const T>(std::move(op)),
                        std::move(inputs), std::move(varying), forest_.attention_layout()});
+    // Rounding may decide between a head's two best tokens.
+    if (std::is_same_v<T, ops::LogProbHead> && dtype_ == DType::bf16) samples.back().outputs = 3;
     if (!decoding_) return;
     samples.back().varying.clear();
     samples.back().layout = *decoding_;
@@ -130,6 +134,18 @@ class SampleMaker {
     add(table, {ids(t_, 100000)}, {});
     add(ops::Rope(d), {x, wide_normal({t_, d})}, {0});
     add(ops::Rope(d, /*offset=*/2, /*interleaved=*/true), {x, wide_normal({t_, d - 4})}, {0});
+  }
+
+  void add_frozen_weights() {
+    const int64_t rows = size(1, 30), block = dtype_bytes(DType::mxfp4);
+    add(ops::Unpack(dtype_), {quantize_nf4(normal({rows * 128})).view({rows, -1})}, {});
+    const Tensor bytes = at::empty({2, rows, 3 * block}, scalar_type(DType::mxfp4));
+    bytes.random_(-128, 128, generator_)
+        .view({-1, block})
+        .select(1, 0)
+        .random_(120, 127, generator_);
+    add(ops::Unpack(dtype_), {bytes}, {});
+    add(ops::ReplaceRows({4, -1, 1}), {normal({6, 5}), wide_normal({3, 5})}, {1});
   }
 
   void add_products() {
@@ -362,6 +378,10 @@ class SampleMaker {
         {wide_normal({kTargets}), wide_normal({kShares * kRows}), ids(kTargets, kRows),
          ids(kTargets, kVocab), normal({kRows, 4}), normal({kVocab / kShares, 4})},
         {});
+    const Tensor best = wide_normal({kShares * kRows, 2});
+    best.select(1, 1).copy_(ids(kShares * kRows, 2));
+    add(ops::IsLikeliest(2 * kShares, kShares),
+        {best, ids(kTargets, kRows), ids(kTargets, 2 * kShares)}, {});
     const Tensor arriving = ids(4 * kShares, 5);
     add(ops::PlanRoute(kShares, arriving.sum().item<int64_t>()), {ids(4 * kShares, 5), arriving},
         {});

@@ -29,6 +29,8 @@ Optimizer::Optimizer(std::shared_ptr<Model> model, const OptimizerOptions& optio
   require_positive("eps", options.eps);
   require_not_negative("weight_decay", options.weight_decay);
   require_not_negative("max_grad_norm", options.max_grad_norm);
+  if (model_->definition().has_packed_weights() && model_->definition().adapters.empty())
+    throw InputError("model.quantize freezes the weights, so training needs model.lora");
 
   const RankPlacement& placement = model_->placement();
   std::vector<std::pair<std::string, Shape>> parts, shares;
@@ -80,13 +82,14 @@ void Optimizer::step(double lr, double scale, double norm) {
   const RankPlacement& placement = model_->placement();
   for (const ParameterSpec* parameter : trained_) {
     const std::string& name = parameter->name;
-    const Interval share = placement.partition.share(*parameter, placement.rank);
     const Tensor& master = model_->masters().at(name);
-    const Tensor weight = model_->weights().at(name).flatten().slice(0, share.begin, share.end);
+    const Tensor& weight = model_->shares().at(name);
     step.weight_decay =
         options_.decay_vectors || parameter->shape.size() > 1 ? options_.weight_decay : 0;
     model_->backend().adamw(step, master, parameter->dtype == DType::f32 ? master : weight,
                             shares_.at(name), exp_avg_.at(name), exp_avg_sq_.at(name));
+    if (placement.partition.holds_only_share(*parameter)) continue;
+    const Interval share = placement.partition.share(*parameter, placement.rank);
     const Tensor gradient = gradients_.at(name).flatten();
     gradient.slice(0, 0, share.begin).zero_();
     gradient.slice(0, share.end).zero_();

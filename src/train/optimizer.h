@@ -14,7 +14,7 @@ struct OptimizerOptions {
   double max_grad_norm = 1;   // 0 turns clipping off.
 };
 
-// A rank has the gradients of its parts, and updates its replica's share of each.
+// A rank has the gradients of what it holds, and updates its replica's share of each.
 class Optimizer {
  public:
   Optimizer(std::shared_ptr<Model> model, const OptimizerOptions& options);

@@ -118,7 +118,8 @@ bool Trainer::feed_kept(std::span<RankBatch> batches) {
   const bool can_keep = compiled_->graph.sampled_at && options_.keep_bytes > 0 &&
                         options_.recompute == Recompute::none &&
                         model_->placement().everyone.size() == 1 && is_invariant_ &&
-                        coverage() == Coverage::targets && !compiled_->replays;
+                        coverage() == Coverage::targets && !compiled_->replays &&
+                        !model_->definition().has_saved_rows();
   if (!can_keep) return false;
   const ModelDefinition& definition = model_->definition();
   if (!kept_) {
@@ -225,8 +226,8 @@ StepStats Trainer::optim_step(double lr) {
   return stats;
 }
 
-void Trainer::save_state(const Path& folder) const {
-  model_->save_exact(folder);
+void Trainer::save_state(const Path& folder, bool with_base) const {
+  model_->save_exact(folder, with_base);
   optimizer_.save(folder / kOptimizerFile);
 }
 

@@ -61,7 +61,8 @@ class Trainer {
   StepStats optim_step(double lr);
 
   // A folder that Model::load opens, with the optimizer's state beside the exact weights.
-  void save_state(const Path& folder) const;
+  // Without their base, adapters are loaded onto it from its adapter/.
+  void save_state(const Path& folder, bool with_base = true) const;
   void load_state(const Path& folder);
 
   const TrainerOptions& options() const { return options_; }

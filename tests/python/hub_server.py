@@ -1,5 +1,6 @@
 """As much of the hub's HTTP interface as its client and `datasets` use, on loopback."""
 
+import base64
 import hashlib
 import json
 import re
@@ -18,6 +19,7 @@ class HubServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.fetched, self.requests = {}, set(), []
+        self.private, self.token = {}, "hf_only_for_the_tests"
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,)).start()
 
@@ -64,6 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         self.server.requests.append(path := unquote(url.path))
         sent = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        if path.endswith(("/create", "/validate-yaml", "/preupload/main", "/commit/main")):
+            return self.write(path, sent)
         if not (found := _API.fullmatch(path) or _FILE.fullmatch(path)):
             return self.answer(404)
         repo, kind, revision, name = found.groups()
@@ -78,7 +82,13 @@ class _Handler(BaseHTTPRequestHandler):
         if kind in (None, "revision"):
             siblings = [{"rfilename": name} for name in files]
             return self.answer(
-                200, {"id": repo.removeprefix("datasets/"), "sha": sha, "siblings": siblings}
+                200,
+                {
+                    "id": repo.removeprefix("datasets/"),
+                    "sha": sha,
+                    "siblings": siblings,
+                    "private": self.server.private.get(repo, False),
+                },
             )
         if kind == "paths-info":
             wanted = json.loads(sent)["paths"] if sent.startswith("{") else parse_qs(sent)["paths"]
@@ -97,6 +107,34 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.fetched.add(name)
         return self.answer(
             200, files[name], **{"X-Repo-Commit": sha, "ETag": f'"{entries[name]["oid"]}"'}
+        )
+
+    def write(self, path, sent):
+        server = self.server
+        if self.headers.get("Authorization") != f"Bearer {server.token}":
+            return self.answer(401, {"error": "Invalid username or password."})
+        if path.endswith("/validate-yaml"):
+            return self.answer(200, {})
+        if path.endswith("/create"):
+            asked = json.loads(sent)
+            repo = f"{asked['organization'] or 'me'}/{asked['name']}"
+            if is_new := repo not in server.repos:
+                server.commit(repo, {".gitattributes": ""})
+                server.private[repo] = asked.get("private") or asked.get("visibility") == "private"
+            return self.answer(200 if is_new else 409, {"url": f"{server.address}/{repo}"})
+        if path.endswith("/preupload/main"):
+            plain = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.answer(200, {"files": [f | plain for f in json.loads(sent)["files"]]})
+        repo = path.removeprefix("/api/models/").removesuffix("/commit/main")
+        files = dict(server.repos[repo]["main"][1])
+        for line in map(json.loads, sent.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        sha = server.commit(repo, files)
+        return self.answer(
+            200, {"commitOid": sha, "commitUrl": f"{server.address}/{repo}/commit/{sha}"}
         )
 
     do_HEAD = do_POST = do_GET  # noqa: N815

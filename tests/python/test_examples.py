@@ -8,10 +8,13 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+import datasets
+import nbclient
+import nbformat
 import pytest
 import transformers
 import yaml
-from samples import ROOT, assert_scores_equal, read_jsonl
+from samples import LLAMA, ROOT, assert_scores_equal, model_folder, read_jsonl
 from treadle import quickstart
 
 # Blocks the packages that only tests and benchmarks may need.
@@ -38,6 +41,9 @@ def test_the_quickstart_learns_and_is_safe_to_run_twice(finished, monkeypatch, c
     assert fmean(rewards[-tenth:]) - fmean(rewards[:tenth]) >= 0.2
     before, after = map(float, re.findall(r"([\d.]+)%", printed))
     assert after - before >= 20
+    for task, finding in (("sft", "progress"), ("grpo", "solved")):
+        page = (folder / f"runs/quickstart-{task}/report.html").read_text()
+        assert re.findall(r'data-finding="(\w+)"', page) == [finding]
     monkeypatch.chdir(folder)
     assert quickstart.main([]) == 0
     assert capsys.readouterr().out == printed
@@ -126,3 +132,32 @@ def test_the_calculator_example_runs(cli, caller):
     cli.ok("train", folder / "sft.yaml", f"model.path={caller}", "train.steps=1")
     cli.ok("train", folder / "grpo.yaml", "train.steps=1", "grpo.max_completion_length=8")
     assert "tools/call_frequency" in read_jsonl("runs/calculator-grpo/metrics.jsonl")[0]
+
+
+def test_the_notebook_learns_in_a_kernel_and_shows_its_progress_and_reports(tmp_path):
+    notebook = nbformat.read(ROOT / "examples/notebook.ipynb", 4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=300)
+    sft, grpo, tried = [cell.outputs for cell in notebook.cells if cell.cell_type == "code"][1:]
+    for outputs, steps in ((sft, 300), (grpo, 40)):
+        bar, page = (each.data["text/html"] for each in outputs if "data" in each)
+        assert f'<progress value="{steps}" max="{steps}">' in bar
+        assert page.startswith('<iframe sandbox=""')
+        assert f"step {steps} of {steps}" in page
+    metrics = read_jsonl(tmp_path / "runs/notebook-grpo/metrics.jsonl")
+    assert metrics[-1]["eval_reward"] > metrics[0]["initial_eval_reward"] + 0.3
+    answers = re.findall(r"(\d+)=(\d*)", tried[0].data["text/plain"])
+    assert [asked[::-1] == answer for asked, answer in answers] == [True] * 5
+
+
+@pytest.mark.parametrize(("place", "task"), enumerate(["sft", "grpo", "dpo"]))
+def test_the_ports_of_trls_scripts_run_and_are_no_longer(cli, place, task):
+    scripts = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/trl.md").read_text())
+    theirs, ours = scripts[2 * place : 2 * place + 2]
+    assert ours.count("\n") <= theirs.count("\n")
+    row = {"sft": {"completion": "b"}, "grpo": {}, "dpo": {"chosen": "b", "rejected": "c"}}[task]
+    given = {
+        "model": model_folder("base", LLAMA),
+        "rows": datasets.Dataset.from_list([{"prompt": "a"} | row] * 8),
+    }
+    exec(ours, given | {"correct": lambda completions, **_: list(map(len, completions))})
+    assert Path(f"runs/{task}/model/model.safetensors").is_file()

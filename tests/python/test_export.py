@@ -213,5 +213,7 @@ def test_lora_is_refused_where_the_head_cannot_tell_the_stop_token_from_others(c
     recipe = write([{"messages": chat("a", "b")}], model={"path": "base", "lora": {}})
     message = cli.refused("train", recipe)
     assert "cannot learn the token <|end|>" in message
-    assert "from 3 others. Set model.lora=null" in message
+    assert "from 3 others. Add it to model.new_tokens" in message
+    cli.ok("train", recipe, "model.new_tokens=<|end|>", "output=rows")
+    cli.ok("train", recipe, "model.lora.modules_to_save=lm_head", "output=head")
     cli.ok("train", recipe, "model.lora=null")

@@ -122,7 +122,8 @@ def test_overwrite_starts_afresh_and_leaves_the_users_files(cli):
     Path("run/base").rmdir()
     cli.ok("train", other, "output=fresh")
     assert Path("run/notes.txt").exists()
-    Path("run/model/README.md").unlink()
+    assert Path("run/model/README.md").read_text() == "mine"
+    shutil.copy("fresh/model/README.md", "run/model")
     assert outcome("run") == outcome("fresh")
     assert {*os.listdir("run")} == {*os.listdir("fresh"), "notes.txt"}  # noqa: PTH208
     Path("theirs").mkdir()

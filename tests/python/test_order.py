@@ -3,13 +3,14 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from treadle.data.mixture import Mixture
 from treadle.data.order import Order
 
 pytestmark = pytest.mark.quick
 
 
 def order(lengths, batch_size, **options):
-    return Order(len(lengths), lengths.__getitem__, batch_size, **options)
+    return Order(Mixture([len(lengths)]), lengths.__getitem__, batch_size, **options)
 
 
 def test_each_epoch_is_a_new_shuffle_of_every_row():

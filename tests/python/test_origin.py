@@ -35,11 +35,17 @@ def test_a_run_goes_on_without_a_source_that_has_gone(cli, model):
     base = Source(model_folder("base", LLAMA), lora={})
     base.export_adapter(base.load(), "adapter")
     halfway(cli, model)
-    shutil.rmtree("base"), shutil.rmtree("adapter")
+    Path("base").rename("away"), shutil.rmtree("adapter")
     assert "no such" in cli.refused("train", "recipe.yaml", "train.steps=4", "model.path=./typo")
     stored = ("train", "run/recipe.yaml", "train.steps=4")
     assert "no such" in cli.refused(*stored, "model.config.rms_norm_eps=0.2")
-    assert "going on from step-000002 alone" in cli.ok(*stored).err
+    if "config" not in model:
+        assert "LoRA checkpoint needs the base" in cli.refused(*stored)
+        Path("away").rename("base")
+    said = cli.ok(*stored).err
+    assert ("going on from step-000002 alone" in said) == (
+        model["path"] == "adapter" or "config" in model
+    )
     assert outcome("run") == outcome("unbroken")
     assert contents("run/adapter") == contents("unbroken/adapter")
 

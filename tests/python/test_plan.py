@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from samples import GLM, LLAMA, ROOT, grpo_recipe, model_folder, sft_recipe, token_rows
+from samples import GLM, LLAMA, ROOT, grpo_recipe, model_folder, read_jsonl, sft_recipe
 from treadle import load_recipe
 from treadle.plan import local
 from treadle.recipe.loading import built_in_recipes
@@ -308,14 +308,64 @@ def test_this_machine_is_measured_once(cli, monkeypatch):
     assert found["stages"][0]["memory"]["weights"] == 4 * found["parameters"]
 
 
-def test_train_warns_when_the_plan_does_not_fit(cli, monkeypatch):
-    rows = token_rows(2) + [{"input_ids": [3] * 2000}] * 2
-    recipe = sft_recipe(rows, model={"config": LLAMA}, train={"steps": 1})
-    assert "warning" not in cli.ok("train", recipe).err
-    monkeypatch.setattr(local, "memory_bytes", lambda: 2**20)
-    warning = cli.ok("train", recipe, "output=other").err
-    assert "warning: a rank is predicted to need" in warning
-    assert "activations: set train.recompute=full, or lower train.micro_batch_tokens" in warning
+def with_memory(monkeypatch, mib):
+    monkeypatch.setattr(local, "resident_bytes", lambda: 0)
+    monkeypatch.setattr(local, "memory_bytes", lambda: int(mib * 2**20))
+
+
+def test_unset_settings_are_chosen_to_fit_and_set_ones_are_refused(cli, monkeypatch):
+    rows, deep = [{"input_ids": [3] * 500}] * 8, LLAMA | {"num_hidden_layers": 8, "vocab_size": 40}
+    recipe = sft_recipe(rows, model={"config": deep}, train={"steps": 1, "batch_size": 8})
+    assert "taking" not in cli.ok("train", recipe).err
+    with_memory(monkeypatch, 12)
+    assert "taking train.micro_batch_tokens=1024, to" in cli.ok("train", recipe, "output=a").err
+    assert load_recipe("a/recipe.yaml").train.micro_batch_tokens == 1024
+    assert read_jsonl("a/metrics.jsonl")[0]["loss"] == pytest.approx(
+        read_jsonl("run/metrics.jsonl")[0]["loss"]
+    )
+    with_memory(monkeypatch, 4)
+    assert "taking train.recompute=full" in cli.ok("train", recipe, "output=b").err
+
+    message = cli.refused("train", recipe, "output=c", "train.recompute=none")
+    nearest = message.split("It would fit with ")[1].split(". ")[0].split()
+    assert "train.recompute=full" in nearest
+    assert not Path("c").exists()
+    assert "taking" not in cli.ok("train", recipe, "output=c", *nearest).err
+    with_memory(monkeypatch, 0.1)
+    assert "go to activations: set train.recompute=full" in cli.refused("train", recipe, "output=d")
+    cli.ok("train", recipe, "output=d", "train.check_memory=false")
+
+
+def test_a_model_that_is_too_large_is_pointed_to_lora_and_nf4(cli, monkeypatch):
+    wide = LLAMA | {"hidden_size": 512, "intermediate_size": 4096, "vocab_size": 40}
+    recipe = sft_recipe(model={"config": wide}, train={"steps": 1})
+    with_memory(monkeypatch, 13)
+    nearest = cli.refused("train", recipe).split("It would fit with ")[1].split(". ")[0].split()
+    assert nearest[:3] == ["model.lora.rank=16", "model.dtype=bfloat16", "model.quantize=nf4"]
+    cli.ok("train", recipe, *nearest)
+
+
+def test_plans_know_packed_and_sharded_weights(cli):
+    wide = LLAMA | {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 40}
+    recipe = sft_recipe(model={"config": wide}, cluster={"gpu": "h100"})
+
+    def memory(*more):
+        return json.loads(cli.ok("plan", recipe, "--json", *more).out)["stages"][0]["memory"]
+
+    whole, sharded = memory("parallel.dp=4"), memory("parallel.dp=4", "parallel.fsdp=true")
+    for kind in ("weights", "gradients"):
+        assert sharded[kind] == pytest.approx(whole[kind] / 4, rel=0.02)
+    matrices = 256 * (2 * 256 + 2 * 128 + 3 * 512)
+    plain, packed = (memory("model.lora.rank=1", f"model.quantize={q}") for q in ("false", "nf4"))
+    assert plain["weights"] - packed["weights"] == matrices * (2 - 36 / 64)
+
+
+def test_the_search_turns_to_fsdp_when_nothing_else_fits(cli):
+    # Its one layer and one head of keys leave only dp.
+    huge = LLAMA | {"hidden_size": 32768, "intermediate_size": 131072, "vocab_size": 40}
+    recipe = sft_recipe(model={"config": huge}, cluster={"gpu": "h100"}, train={"batch_size": 64})
+    found = cli.ok("plan", recipe, "--search", "--gpus", 64).out
+    assert "parallel.fsdp=true" in found
 
 
 def test_train_goes_on_when_the_gpus_cannot_be_planned_for(cli):

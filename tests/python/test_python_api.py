@@ -71,5 +71,5 @@ def test_train_checks_a_recipe_that_was_edited(cli):
     with pytest.raises(InputError, match="not both"):
         treadle.train(recipe)
     with pytest.raises(InputError, match="what load_recipe returns"):
-        treadle.train("recipe.yaml")
+        treadle.train(["recipe.yaml"])
     assert not Path("run").exists()

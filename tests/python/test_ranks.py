@@ -53,7 +53,9 @@ def assert_lines_agree(path, expected_path):
     assert len(lines) == len(expected) > 0
     for line, wanted in zip(lines, expected, strict=True):
         for key, value in wanted.items():
-            if not key.startswith(("step_time", "perf/")):
+            if isinstance(value, dict):
+                assert line[key] == value, key
+            elif not key.startswith(("step_time", "perf/")):
                 assert line[key] == pytest.approx(value, abs=1e-4), key
 
 

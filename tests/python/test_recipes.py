@@ -131,7 +131,7 @@ def test_a_bad_setting_is_named(cli, override, message):
 
 
 @pytest.mark.parametrize(
-    "key", ["train.report_to", "model.load_in_4bit", "grpo.tools", "data.eval_split"]
+    "key", ["train.report_to", "model.attn_implementation", "grpo.tools", "data.streaming"]
 )
 def test_a_key_that_is_no_slip_gets_no_guess(cli, key):
     assert "did you mean" not in cli.refused("train", grpo_recipe(), f"{key}=1")

@@ -202,7 +202,7 @@ def test_export_gives_any_kept_step_in_any_dtype_without_the_source(cli):
     rounded = {k: t.float() for k, t in load_file("fourth/model.safetensors").items()}
     torch.testing.assert_close(rounded, exact, atol=0, rtol=2**-7)
     assert contents("fourth").keys() == {
-        *("config.json", "generation_config.json", "model.safetensors"),
+        *("config.json", "generation_config.json", "model.safetensors", "README.md"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     }
     assert "it keeps steps 4, 6" in cli.refused("export", "run", "--out", "x", "--step", 2)
@@ -284,7 +284,7 @@ def test_a_checkpoint_stays_while_a_worker_loads_it(cli):
 
     def save(step):
         paths[step].mkdir()
-        retention.add(paths[step], step, 1)
+        retention.add(paths[step], step, 1, None)
 
     with retention.lending() as lent:
         save(1), save(2)

@@ -102,7 +102,9 @@ def test_a_step_without_targets_is_reported_and_changes_no_weight(cli):
     assert "step 2: an update was skipped" in cli.ok("train", recipe).err
     assert column("skipped") == [None, "no_targets"]
     cli.ok("export", "run", "--step", 1, "--out", "first")
-    assert contents("first") == contents("run/model")
+    assert (
+        Path("first/model.safetensors").read_bytes() == contents("run/model")["model.safetensors"]
+    )
 
 
 def test_steps_that_are_not_finite_are_logged_as_valid_json_and_fail_the_run(cli):

@@ -132,8 +132,8 @@ def test_a_run_starts_from_a_peft_adapter_and_later_does_without_it(cli, monkeyp
     assert "the checkpoint's adapter" in cli.ok("train", "run/recipe.yaml", "train.steps=4").err
     assert outcome("run") == outcome("whole")
     assert_scores_equal(in_peft("run/adapter"), scores(cli, "run"))
-    shutil.rmtree("base")
     cli.ok("export", "run", "--out", "merged")
+    shutil.rmtree("base")
     cli.ok("export", "run", "--out", "alone", "--adapter")
     assert (contents("merged"), contents("alone")) == tuple(
         map(contents, ("run/model", "run/adapter"))

@@ -21,13 +21,16 @@ from treadle.model.distributed import Advance
 from treadle.model.source import Source
 from treadle.model.tokenizer import MAX_TOKENS
 from treadle.recipe.sections import GrpoSettings
+from treadle.rewards.local_host import LocalHost
 from treadle.rewards.process import RewardProcess
 
 _COMMON = ("temperature", "top_k", "top_p", "min_p", "stop_tokens", "seed", "step")
 
 
 class Player:
-    def __init__(self, settings: GrpoSettings, source: Source, process: RewardProcess) -> None:
+    def __init__(
+        self, settings: GrpoSettings, source: Source, process: RewardProcess | LocalHost
+    ) -> None:
         """It refuses a template that cannot do what the settings need."""
         self._settings, self._source, self._process = settings, source, process
         self.format, self._limit = ChatFormat(source), source.info.position_limit or MAX_TOKENS

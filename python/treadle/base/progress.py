@@ -1,6 +1,7 @@
-"""Progress and notes, on standard error: a bar on a terminal, plain lines elsewhere."""
+"""Progress and notes, on standard error: a bar on a terminal or in a notebook, or plain lines."""
 
 import errno
+import html
 import os
 import sys
 import time
@@ -16,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from treadle.base.errors import printable
+from treadle.base.notebook import Panel, in_notebook
 
 _SECONDS_BETWEEN_LINES = 2.0
 
@@ -50,6 +52,7 @@ class _Terminal:
 class Progress:
     def __init__(self, unit: str, total: int, done: int, live: Live | None) -> None:
         self._unit, self._total, self._live = unit, total, live
+        self._panel = Panel() if in_notebook() else None
         self._first, self._tokens = done, 0
         self._began, self._last_line = time.monotonic(), float("-inf")
 
@@ -61,12 +64,17 @@ class Progress:
         elapsed = max(now - self._began, 1e-9)
         left = timedelta(seconds=round(elapsed * (self._total - done) / (done - self._first)))
         parts = [f"{self._unit} {done}/{self._total}", status]
-        parts += [f"{self._tokens / elapsed:,.0f} tokens/s", f"{left} left"]
+        parts += [f"{self._tokens / elapsed:,.0f} tokens/s" * bool(self._tokens), f"{left} left"]
         line = "  ".join(filter(None, parts))
         if self._live:
             row = Table.grid(padding=(0, 2))
             row.add_row(ProgressBar(self._total, done, width=16), Text(line))
             self._live.update(row)
+        elif self._panel:
+            if done == self._total or now - self._last_line >= _SECONDS_BETWEEN_LINES / 10:
+                bar = f'<progress value="{done}" max="{self._total}"></progress>'
+                self._panel.show(f"{bar} <samp>{html.escape(line)}</samp>", line)
+                self._last_line = now
         elif done == self._total or now - self._last_line >= _SECONDS_BETWEEN_LINES:
             note(line)
             self._last_line = now
@@ -74,7 +82,7 @@ class Progress:
 
 @contextmanager
 def progress(unit: str, total: int, done: int = 0) -> Iterator[Progress]:
-    if not sys.stderr.isatty():
+    if in_notebook() or not sys.stderr.isatty():
         yield Progress(unit, total, done, None)
         return
     terminal = cast("TextIO", _Terminal(sys.stderr))

@@ -11,13 +11,27 @@ from treadle.base.errors import InputError, naming
 
 STATE = "run_state.json"
 LOCK = "treadle.lock"  # It stays when the run ends, and so also marks the folder as a run's.
-LOGS = ("metrics.jsonl", "samples.jsonl")
+LOGS = (
+    METRICS := "metrics.jsonl",
+    SAMPLES := "samples.jsonl",
+    EVAL_SAMPLES := "eval_samples.jsonl",
+)
+LOGGERS = "loggers.json"
 CHECKSUMS = "checksums.json"
 RECIPE, HISTORY = "recipe.yaml", "history.jsonl"
 EXPORTED, EXPORTED_FILES = "exported.json", "exported_files.json"
 EXPORTS = ("model", "adapter")
 REFERENCE_SCORES = "reference.jsonl"
-RECORDS = (EXPORTED, EXPORTED_FILES, RECIPE, HISTORY, REFERENCE_SCORES, "trace.json", *LOGS)
+RECORDS = (
+    EXPORTED,
+    EXPORTED_FILES,
+    RECIPE,
+    HISTORY,
+    REFERENCE_SCORES,
+    LOGGERS,
+    "trace.json",
+    *LOGS,
+)
 
 
 def is_run(folder: Path) -> bool:
@@ -49,15 +63,24 @@ def read_record(file: Path) -> dict[str, Any]:
 def require_current_export(run: Path) -> None:
     """A finished run that was extended, and then stopped, still has its earlier model."""
     exported, kept = read_record(run / EXPORTED).get("step"), kept_checkpoints(run)
-    if not kept or not isinstance(exported, int) or (newest := max(kept)) < exported:
+    record = read_record(run / EXPORTED_FILES)
+    last, digest = record.get("last_step", exported), record.get("last", record.get("checkpoint"))
+    if not kept or not isinstance(last, int) or (newest := max(kept)) < last:
         return
-    digest = read_record(run / EXPORTED_FILES).get("checkpoint")
-    if newest > exported or digest not in (None, checkpoint_digest(kept[newest])):
+    if newest > last or digest not in (None, checkpoint_digest(kept[newest])):
         raise InputError(
             f"the model of {run} is that of step {exported}, but the run has since trained to step "
             f"{newest}; finish it, name {kept[newest]} for the newest weights, or name "
             f"{run / 'model'} for the earlier ones"
         )
+
+
+def exported_checkpoint(run: Path) -> Path | None:
+    """The one that model/ was made from, if that is still kept."""
+    checkpoint = kept_checkpoints(run).get(read_record(run / EXPORTED).get("step", 0))
+    digest = checkpoint and checkpoint_digest(checkpoint)
+    is_same = read_record(run / EXPORTED_FILES).get("checkpoint", digest) == digest
+    return checkpoint if is_same else None
 
 
 def belongs_to_run(file: Path) -> bool:

@@ -9,8 +9,14 @@ from pathlib import Path
 from treadle.base.errors import InputError
 from treadle.base.files import writing_file, writing_folder
 from treadle.base.progress import note
-from treadle.base.run_files import EXPORTED, EXPORTED_FILES, checkpoint_digest, read_record
-from treadle.model.adapter import is_adapter, write_base
+from treadle.base.run_files import (
+    EXPORTED,
+    EXPORTED_FILES,
+    checkpoint_digest,
+    kept_checkpoints,
+    read_record,
+)
+from treadle.model.adapter import is_adapter, read_base, write_base
 from treadle.model.folders import is_model_file
 from treadle.model.source import Source
 from treadle.recipe.sections import StoredDType
@@ -20,21 +26,26 @@ _Digests = dict[str, str | None]
 """By the name of each file that was written. Weights have none."""
 
 
-def write_model(checkpoint: Path, folder: Path, dtype: StoredDType | None) -> None:
-    """Into an empty folder: the model, merged, as transformers loads it."""
+def write_model(source: Source, folder: Path, dtype: StoredDType | None) -> None:
+    """Into an empty folder: a checkpoint's model, merged, as transformers loads it."""
     from treadle import engine
 
-    engine.export_checkpoint(checkpoint, folder, dtype=dtype)
-    Source(checkpoint.absolute()).finish_export(folder)
+    weights = source.weights(device="cpu")
+    assert weights.folder
+    dtype = dtype or (source.base.export_dtype if source.has_adapters else None)
+    engine.export_model(
+        weights.folder, weights.config, weights.engine_tuning(), folder, dtype=dtype
+    )
+    source.finish_export(folder)
 
 
 def write_adapter(checkpoint: Path, folder: Path) -> None:
-    """Into an empty folder: the adapter, as peft loads it."""
+    """Into an empty folder: the adapter, as peft loads it. It needs no base."""
     from treadle import engine
 
-    source = Source(checkpoint.absolute())
-    engine.export_adapters(checkpoint, folder, source.base.name)
-    write_base(folder, source.base)
+    source = Source(checkpoint.absolute(), init="random")
+    engine.export_adapters(json.dumps(source.config), checkpoint / "adapter", folder)
+    write_base(folder, read_base(checkpoint / "adapter"))
     source.write_files(folder)
 
 
@@ -43,19 +54,27 @@ def require_adapter(checkpoint: Path) -> None:
         raise InputError(f"the checkpoint {checkpoint} has no adapter: its run did not use LoRA")
 
 
-def export_run(run: Path, checkpoint: Path, dtype: StoredDType | None) -> None:
+def export_run(run: Path, checkpoint: Path, dtype: StoredDType | None, base: str | None) -> None:
     """Writes model/, and adapter/ under LoRA, unless they are this checkpoint's already."""
     step = {"step": int(checkpoint.name.removeprefix("step-"))}
-    origin = {"checkpoint": checkpoint_digest(checkpoint), "dtype": dtype}
+    last_step, last = max(kept_checkpoints(run).items())
+    origin: dict[str, object] = {"checkpoint": checkpoint_digest(checkpoint), "dtype": dtype}
     record = read_record(run / EXPORTED_FILES)
     earlier: dict[str, _Digests] = record.get("files", {})
     is_whole = all((run / name / file).exists() for name in earlier for file in earlier[name])
-    if is_whole and origin.items() <= record.items() and read_record(run / EXPORTED) == step:
+    is_current = (
+        is_whole and origin.items() <= record.items() and read_record(run / EXPORTED) == step
+    )
+    if last != checkpoint:
+        origin |= {"last_step": last_step, "last": checkpoint_digest(last)}
+    if is_current and origin.items() <= record.items():
         return
     writers: dict[str, Callable[[Path], None]] = {}
     if is_adapter(checkpoint / "adapter"):
         writers["adapter"] = lambda folder: write_adapter(checkpoint, folder)
-    writers["model"] = lambda folder: write_model(checkpoint, folder, dtype)
+    writers["model"] = lambda folder: write_model(
+        Source(checkpoint.absolute(), base=base), folder, dtype
+    )
     written = {
         name: _replace(run / name, write, earlier.get(name, {})) for name, write in writers.items()
     }

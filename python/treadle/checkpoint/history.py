@@ -33,12 +33,18 @@ _OF_SAMPLERS = ("cache_gib", "keep_gib", "rollout_micro_batch", "num_generations
 # Those that change no weight, or whose meaning the run's identity holds fixed.
 _HARMLESS = (
     *_LENGTH, *_LAYOUT, "cluster.", "model.path", "model.init", "model.config", "model.adapter",
-    "model.lora", "model.export_dtype", "data.path", "data.eval_path", "data.skip_bad_rows",
+    "model.export_dtype", "data.path", "data.eval_path", "data.skip_bad_rows",
     "train.save_", "train.eval_", "train.micro_batch_tokens", "train.recompute", "train.device",
+    "train.check_memory", "train.keep_best", "train.early_stopping_patience",
+    "train.report_to", "train.run_name",
     "grpo.reward_timeout", "grpo.logprob_gap_every", "distill.teacher",
     *(f"{name}.{key}" for name in _SAMPLERS for key in _OF_SAMPLERS),
 )  # fmt: skip
 _ABSENT = object()
+
+
+def shapes_weights(key: str) -> bool:
+    return not key.startswith(_HARMLESS)
 
 
 class History:
@@ -112,6 +118,7 @@ class History:
         """From the settings that the run last trained with."""
         now = recipe.by_key()
         found = {k: (old, now[k]) for k, old in self.settings.items() if now.get(k, old) != old}
+        found.pop("model.lora", None)  # The run's identity holds its meaning fixed.
         if (code := self._last.get("reward_code")) and reward_code:
             if code == reward_code:
                 for key in ("reward", "tools", "environment", "agent"):
@@ -122,7 +129,7 @@ class History:
 
     def refuse_late_changes(self, changes: Mapping[str, Change]) -> None:
         """For a run that has no step left in which they could count."""
-        if late := {key: pair for key, pair in changes.items() if not key.startswith(_HARMLESS)}:
+        if late := {key: pair for key, pair in changes.items() if shapes_weights(key)}:
             raise InputError(
                 f"the run in {self._run} is finished, and was trained before this change: "
                 f"{_described(late)}. Raise train.steps to go on with it, or add --overwrite to "

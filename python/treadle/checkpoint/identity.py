@@ -20,8 +20,9 @@ class Identity(BaseModel):
     """A field's title is how a refusal names it. A new one needs a default that old runs match."""
 
     task: str = Field(title="task")
+    new_tokens: list[str] = Field([], title="model.new_tokens")
     model: str = Field(title="model (model.path, model.init or model.config)")
-    data: str = Field(title="data set (the rows of data.path, or their tokens)")
+    data: str = Field(title="data set (the rows of data.path, their tokens, or data.eval_split)")
     seed: int = Field(title="train.seed")
     shuffle: bool = Field(title="data.shuffle")
     lora: dict[str, Any] | None = Field(title="model.lora")
@@ -30,6 +31,7 @@ class Identity(BaseModel):
     trains_prediction_layer: bool = Field(title="model.mtp_loss_weight (0 or above 0)")
     trains_indexer: bool = Field(title="model.indexer_loss_weight (0 or above 0)")
     trains_per_layer_embeddings: bool = Field(False, title="model.train_per_layer_embeddings")
+    is_quantized: bool = Field(False, title="model.quantize")
     teacher: str | None = Field(None, title="distill.teacher")
     inputs: str | None = None
     """Of what the tokens are made from. If it is the same, `data` may differ."""
@@ -54,6 +56,8 @@ def identify(
         trains_prediction_layer=recipe.model.mtp_loss_weight > 0,
         trains_indexer=recipe.model.indexer_loss_weight > 0,
         trains_per_layer_embeddings=recipe.model.train_per_layer_embeddings,
+        is_quantized=source.quantize == "nf4",
+        new_tokens=recipe.model.new_tokens,
         teacher=_whole_digest(teacher) if teacher else None,
         inputs=_inputs(recipe, source, data),
     )
@@ -67,7 +71,11 @@ def identify(
             note("this release makes other tokens of the same data than the run began with")
             continue
         run, other_way = Path(recipe.output), ""
-        if name == "model" and recipe.model.path and not recipe.needs.first_weights:
+        if (
+            name == "model"
+            and recipe.model.path
+            and not (recipe.needs.first_weights or source.has_adapters)
+        ):
             newest = [*kept_checkpoints(run).values()][-1]
             other_way = f", set model.path={newest} to go on without it"
         raise InputError(
@@ -97,7 +105,7 @@ def _whole_digest(source: Source) -> str:
 
 def _inputs(recipe: Recipe, source: Source, data: Dataset[Any]) -> str:
     path = recipe.data.path
-    rows = path if path.startswith(TASK_PREFIX) else data.rows.digest().hex()
+    rows = path if str(path).startswith(TASK_PREFIX) else data.rows.digest().hex()
     parts = [rows, source.encoding_fingerprint(), recipe.data.assistant_only_loss]
     return digest_of([*parts, recipe.data.model_dump()["columns"]])
 
@@ -119,4 +127,5 @@ def _resolved(lora: LoraSettings | None) -> dict[str, Any] | None:
     if lora is None:
         return None
     targets = sorted(set(lora.targets or ["all-linear"]))
-    return {"rank": lora.rank, "alpha": lora.alpha or 2 * lora.rank, "targets": targets}
+    saved = {"modules_to_save": sorted(set(lora.modules_to_save))} if lora.modules_to_save else {}
+    return {"rank": lora.rank, "alpha": lora.alpha or 2 * lora.rank, "targets": targets} | saved

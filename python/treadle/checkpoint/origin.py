@@ -51,7 +51,13 @@ def _stand_in(recipe: Recipe, pins: Pins, reason: str, wanted: str | None = None
     # As a source of random weights, it gives the config and the tokenizer alone.
     model = recipe.model.model_copy(update={"path": str(folder), "config": {}, "init": "random"})
     source = Source.from_settings(recipe.model_copy(update={"model": model}), pins.model_copy())
-    source.stand_in()
+    try:
+        source.stand_in()
+    except InputError:
+        raise InputError(
+            f"{reason}, and a LoRA checkpoint needs the base that it was trained on; "
+            "name that in model.path"
+        ) from None
     source.pins = pins
     note(f"{reason}; going on from {folder.name} alone")
     return source

@@ -7,15 +7,20 @@ from pathlib import Path
 from treadle.base.errors import InputError
 from treadle.base.files import remove_folder
 from treadle.base.run_files import EXPORTS, RECIPE, RECORDS, kept_checkpoints
+from treadle.checkpoint.card import CARD, is_unedited
 from treadle.model.folders import is_model_file
 
 
 def _own_entries(run: Path) -> list[Path]:
     """The checkpoints come after the exports, so that a crash midway leaves a run that resumes."""
     exported = (entry for name in (*EXPORTS, "base") for entry in (run / name).glob("*"))
-    others = (*(name for name in RECORDS if name != RECIPE), "report.html")
+    others = (*(name for name in RECORDS if name != RECIPE), "report.html", "comparison.html")
     return [
-        *(entry for entry in exported if is_model_file(entry.name)),
+        *(
+            entry
+            for entry in exported
+            if is_model_file(entry.name) or (entry.name == CARD and is_unedited(entry))
+        ),
         *kept_checkpoints(run).values(),
         *run.glob("tensorboard/events.out.tfevents.*.treadle"),
         *(run / name for name in others if (run / name).exists()),

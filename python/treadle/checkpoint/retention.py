@@ -28,14 +28,17 @@ class CheckpointRetention:
             with self._lock:
                 self._lent.remove(lent)
 
-    def add(self, saved: Path, step: int, limit: int | None) -> None:
-        """Once it is whole on disk. A damaged one must not count towards the limit."""
+    def add(self, saved: Path, step: int, limit: int | None, spared: int | None) -> None:
+        """Once it is whole on disk. A damaged one must not count towards the limit.
+
+        That of the step `spared` stays beyond the limit.
+        """
         with self._lock:
             self.newest, self.step, lent = saved, step, list(self._lent)
         for path in self._damaged - {saved}:
             remove_folder(path)
         self._damaged.clear()
-        kept = [path for at, path in kept_checkpoints(self._run).items() if at <= step]
-        for old in kept[:-limit] if limit else ():
-            if old not in lent:
+        kept = [(at, path) for at, path in kept_checkpoints(self._run).items() if at <= step]
+        for at, old in kept[:-limit] if limit else ():
+            if at != spared and old not in lent:
                 remove_folder(old)

@@ -1,4 +1,4 @@
-"""Checkpoints: folders that hold all that resuming or exporting needs, and check themselves."""
+"""Checkpoints: folders that check themselves, and hold all that a run needs but LoRA's base."""
 
 from contextlib import suppress
 from datetime import datetime
@@ -11,6 +11,7 @@ from treadle.base.errors import InputError, naming
 from treadle.base.files import parse_object, sync, writing_folder
 from treadle.base.progress import note
 from treadle.base.run_files import LOCK, STATE, kept_checkpoints
+from treadle.checkpoint.best import Best
 from treadle.checkpoint.checksums import find_damage, write_checksums
 from treadle.checkpoint.identity import Identity
 from treadle.model import format2
@@ -35,6 +36,7 @@ class State(Pins):
     """The number of rows taken, over all epochs."""
     num_tokens: int = 0
     export_dtype: StoredDType | None = None
+    best: Best | None = None
     identity: Identity
 
 
@@ -42,7 +44,7 @@ def save_checkpoint(run: Path, state: State, trainer: Trainer, source: Source) -
     path = run / "checkpoints" / f"step-{state.step:06}"
     previous = next(reversed(kept_checkpoints(run).values()), None)
     with writing_folder(path, replacing=lambda _: True, like=previous) as partial:
-        trainer.call("save_state", partial)
+        trainer.call("save_state", partial, with_base=source.base_may_go)
         if source.has_adapters:
             write_base(partial / "adapter", source.base)
         source.write_files(partial)

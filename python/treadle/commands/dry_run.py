@@ -44,7 +44,8 @@ def dry_run(recipe: Recipe, *, all_rows: bool, afresh: bool) -> None:
     check_output(output := Path(recipe.output))
     history = History(recipe, afresh=afresh)
     recipe, pins = history.resumed(recipe), stored_pins(output) if history.resumes else Pins()
-    splits = zip(("data.path", "data.eval_path"), open_splits(recipe.data, pins), strict=True)
+    held_out = "data.eval_split" if recipe.data.eval_split else "data.eval_path"
+    splits = zip(("data.path", held_out), open_splits(recipe, pins), strict=True)
     # A source of random weights fetches the config and the tokenizer alone.
     outline = recipe.model.model_copy(update={"init": "random"})
     source = Source.from_settings(recipe.model_copy(update={"model": outline}), pins)
@@ -67,7 +68,7 @@ def dry_run(recipe: Recipe, *, all_rows: bool, afresh: bool) -> None:
         _print("", *_statistics(key, described, recipe))
     _print("", _extent(recipe, data))
     if needed := recipe.needs.rewards:
-        rewards = Rewards.for_run(needed, source, data, sets.get("data.eval_path"))
+        rewards = Rewards.for_run(needed, source, data, sets.get(held_out))
         prompts = [prompt for index in shown for prompt in data.at(index)]
         from treadle.training.stream import open_player
 

@@ -59,6 +59,7 @@ def _generate(args: argparse.Namespace, job: inference.Job) -> None:
                     for completion in group.completions:
                         sample = {
                             "row": data.kept[group.index],
+                            "columns": prompts[group.index - done].row.columns,
                             "prompt_ids": group.prompt,
                             "completion": source.completion_text(completion.ids),
                             "completion_ids": completion.ids,

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from treadle.base.errors import InputError
-from treadle.base.run_files import belongs_to_run
+from treadle.base.run_files import RECIPE, belongs_to_run, is_run
 from treadle.commands import add_overrides
 from treadle.data.rows import Rows
 from treadle.data.splits import open_rows
 from treadle.distributed.group import RankGroup, run_on_ranks
 from treadle.model.pins import Pins
 from treadle.model.source import Source
-from treadle.recipe.loading import assign, check_key, parse_overrides, validate
+from treadle.recipe.loading import assign, check_key, load_recipe, parse_overrides, validate
 from treadle.recipe.sections import Settings
 
 _SHARED_KEYS = (
-    *("model.config", "model.dtype", "model.init", "model.adapter"),
+    *("model.config", "model.dtype", "model.init", "model.adapter", "model.quantize"),
     *("data.max_length", "data.chat_template", "data.chat_template_kwargs"),
     *("train.micro_batch_tokens", "train.device", "parallel."),
 )
@@ -72,16 +72,33 @@ def run(
 
 
 def _open_inputs(args: argparse.Namespace, settings: Settings) -> tuple[Source, Rows]:
-    rows = open_rows(settings.data, args.data, "train", Pins())
+    columns = None if "columns" in settings.data.model_fields_set else _run_columns(args.model)
+    settings.data.columns = columns or settings.data.columns
+    rows = open_rows(settings.data, args.data, "train", Pins(), optional_columns=bool(columns))
     source = Source.from_settings(settings)
-    args.out = out = args.out.expanduser()
+    args.out = args.out.expanduser()
+    require_apart(args.out, rows.files, settings, source)
+    source.check_adapters()
+    return source, rows
+
+
+def _run_columns(model: str) -> Any:
+    """data.columns of the run that the model is, or lies in."""
+    folder = Path(model).expanduser().absolute()
+    for run in [folder, *folder.parents[: 2 if folder.parent.name == "checkpoints" else 1]]:
+        if folder.is_dir() and is_run(run) and (run / RECIPE).is_file():
+            return load_recipe(run / RECIPE).data.columns
+    return None
+
+
+def require_apart(out: Path, files: Sequence[Path], settings: Settings, source: Source) -> None:
+    """Refuses an --out that would replace one of `files`, another input, or a run's file."""
     if out.is_file():
-        inputs = [*rows.files, Path(settings.data.chat_template or "")]
+        inputs = [*files, Path(settings.data.chat_template or "")]
+        inputs += (Path(name.rpartition(":")[0]) for name in settings.grpo.reward)
         for folder in filter(None, (source.folder, source.adapter)):
             inputs += [file for file in folder.iterdir() if file.suffix != ".jsonl"]
         if any(file.exists() and out.samefile(file) for file in inputs):
             raise InputError(f"--out {out} is an input of this command; choose another file")
     if belongs_to_run(out):
         raise InputError(f"--out {out} is a run's own file; choose another")
-    source.check_adapters()
-    return source, rows

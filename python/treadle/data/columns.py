@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -184,6 +185,16 @@ class Naming:
             if name in self._known and name not in self._unread:
                 return self._known[name]
         return None
+
+
+def usable(known: Collection[str], mapping: Mapped) -> Mapped:
+    """The entries that ask only for `known` columns."""
+    found = {}
+    for name, given in mapping.items():
+        with suppress(InputError):
+            Naming(known, {name: given})
+            found[name] = given
+    return found
 
 
 def _follow(row: Columns, path: list[str]) -> Any:

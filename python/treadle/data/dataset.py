@@ -18,7 +18,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
-from treadle.base.errors import InputError, naming
+from treadle.base.errors import InputError, brief, naming
 from treadle.base.progress import note, progress
 from treadle.data.columns import IGNORE
 from treadle.data.forms import Conversation, Form, Preference, Tokens
@@ -63,6 +63,8 @@ class Dataset(ABC, Generic[T]):
         any_length: bool,
     ) -> None:
         """With `any_length`, a row may be longer than the model is made for, if it can run."""
+        if not isinstance(source, Source):
+            raise InputError(f"source={brief(source)} should be a treadle.Source")
         self.rows, self.columns = rows, rows.columns
         self._source, self._max_length = source, max_length
         _ = source.stop_tokens  # A fault in the config or the tokenizer is not the first row's.
@@ -200,7 +202,7 @@ class Dataset(ABC, Generic[T]):
 
     def order(self, recipe: Recipe) -> Order:
         return Order(
-            len(self.rows),
+            self.rows.mixture,
             self.length,
             recipe.train.batch_size,
             seed=recipe.train.seed if recipe.data.shuffle else None,

@@ -11,9 +11,11 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 
+from treadle.data.mixture import Mixture
+
 
 class Order:
-    """Rows repeat in epochs. Given a seed, each is shuffled by that and its own number.
+    """A source's rows repeat in epochs. Given a seed, each is shuffled by that and its number.
 
     `length` gives a row's tokens, or 0 if it is dropped. Where asking it of every row would be
     slow, `sample` has the lengths of some.
@@ -21,7 +23,7 @@ class Order:
 
     def __init__(
         self,
-        count: int,
+        mixture: Mixture,
         length: Callable[[int], int],
         batch_size: int,
         *,
@@ -30,18 +32,21 @@ class Order:
         epochs: float | None = None,
         sample: Sequence[int] | None = None,
     ) -> None:
-        self._count, self._length, self._batch_size = count, length, batch_size
+        self._mixture, self._count = mixture, (count := mixture.length)
+        self._length, self._batch_size = length, batch_size
         self._seed, self._pack_length = seed, pack_length
         self._end = max(1, round(epochs * count)) if epochs else None
-        self._shuffled = lru_cache(2)(self._shuffle)  # A batch may lie across two epochs.
+        self._shuffled = lru_cache(2 * len(mixture.sizes))(
+            self._shuffle
+        )  # A batch may span epochs.
         self._rows_per_batch = self._estimate(sample) if sample and epochs else None
         self._counted: tuple[int, int] | None = None  # A position, and the batches after it.
 
-    def _shuffle(self, epoch: int) -> Sequence[int]:
+    def _shuffle(self, source: int, epoch: int) -> Sequence[int]:
         """Written out, since Python does not promise that `random.shuffle` will stay as it is."""
-        rows = array("I", range(self._count))
-        draw = random.Random(f"{self._seed}/{epoch}").getrandbits
-        for last in range(self._count - 1, 0, -1):
+        rows = array("I", range(count := self._mixture.sizes[source]))
+        draw = random.Random(f"{self._seed}/{epoch}" + f"/{source}" * bool(source)).getrandbits
+        for last in range(count - 1, 0, -1):
             bits = (last + 1).bit_length()
             while (other := draw(bits)) > last:
                 pass
@@ -49,8 +54,10 @@ class Order:
         return rows
 
     def _row(self, position: int) -> int:
-        epoch, place = divmod(position, self._count)
-        return place if self._seed is None else self._shuffled(epoch)[place]
+        source, draws = self._mixture.locate(position)
+        epoch, place = divmod(draws, self._mixture.sizes[source])
+        own = place if self._seed is None else self._shuffled(source, epoch)[place]
+        return self._mixture.starts[source] + own
 
     def _past_dropped(self, position: int) -> int:
         while position < (self._end or math.inf) and not self._length(self._row(position)):
@@ -84,7 +91,7 @@ class Order:
         def length(row: int) -> int:
             return sample[row % len(sample)]
 
-        endless = Order(2**62, length, self._batch_size, pack_length=self._pack_length)
+        endless = Order(Mixture([2**61]), length, self._batch_size, pack_length=self._pack_length)
         position = batches = 0
         while position < 4 * len(sample):
             position, batches = endless.batch(position)[1], batches + 1

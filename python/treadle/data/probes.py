@@ -57,6 +57,13 @@ class Probes:
                 if size > self._largest[0][0]:
                     heapq.heapreplace(self._largest, (size, index))
 
+    def extend(self, first: int, other: "Probes") -> None:
+        """By those of another source, whose rows begin at `first`."""
+        self.columns |= other.columns
+        self._shapes |= {(first, index): first + index for index in other.kinds}
+        for size, index in other._largest:
+            heapq.heappushpop(self._largest, (size, first + index))
+
     @property
     def kinds(self) -> list[int]:
         return [*self._shapes.values(), self._highest[1]]

@@ -1,9 +1,10 @@
 """What a data path names (a file, glob, folder, hub data set or task) as one sequence of rows."""
 
+import copy
 import gc
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +15,18 @@ import xxhash
 from treadle.base import hub
 from treadle.base.errors import InputError, naming
 from treadle.data.cells import unpacked
-from treadle.data.columns import Columns, Mapped, Naming, header_names
+from treadle.data.columns import Columns, Mapped, Naming, header_names, usable
 from treadle.data.fields import Fields
 from treadle.data.formats import read_file
 from treadle.data.hub_files import download_data
+from treadle.data.mixture import Mixture
+from treadle.data.objects import read_objects
 from treadle.data.probes import Probes
 from treadle.data.records import Block, in_blocks, parse_row, serialize
-from treadle.data.store import Store
+from treadle.data.store import Selection, Store
 from treadle.data.tasks import generate_rows
 from treadle.model.pins import Pins
+from treadle.recipe.given import PREFIX, find_given, is_given
 from treadle.recipe.sections import TASK_PREFIX
 
 T = TypeVar("T")
@@ -54,7 +58,9 @@ def _plain(value: Any) -> Any:
 class Rows:
     """Reads every row once, to index it and to refuse a broken one, and again when asked.
 
-    It does without the files and rows that are `held_out`, unless it has no others.
+    It does without the files and rows that are `held_out`, unless it has no others. With
+    `optional_columns`, those of `columns` that the rows lack are left out. With `objects`,
+    those are the rows, and `path` is what messages call them.
     """
 
     def __init__(
@@ -66,15 +72,22 @@ class Rows:
         skip_bad_rows: bool = False,
         held_out: "Rows | None" = None,
         pins: Pins | None = None,
+        optional_columns: bool = False,
+        objects: Any = None,
     ) -> None:
         self.name = name = os.fspath(path)
         self.files: list[Path] = []
         pins, mapping = pins or Pins(), columns or {}
         self._lenient = pins.began_in_format_2
         self.skips_bad_rows = skip_bad_rows or self._lenient
-        self.probes, self._store = Probes(), Store()
-        if name.startswith(TASK_PREFIX):
-            self._index(name, in_blocks((0, serialize(row)) for row in generate_rows(name)))
+        self.probes, store = Probes(), Store()
+        self._store: Store | Selection = store
+        if objects is not None or is_given(name):
+            self.name = name = name.removeprefix(PREFIX)
+            found = find_given(os.fspath(path)) if objects is None else objects
+            self._index(store, name, in_blocks(read_objects(found)))
+        elif name.startswith(TASK_PREFIX):
+            self._index(store, name, in_blocks((0, serialize(row)) for row in generate_rows(name)))
         elif hub.is_hub_id(name):
             self.files = download_data(name, default_split, pins.hub_commits)
         else:
@@ -86,10 +99,11 @@ class Rows:
         for file in self.files:
             with _without_collection():
                 blocks = read_file(file, header_names(mapping), json_as_text=self._lenient)
-                self._index(str(file), blocks)
-        self._store.finish()
+                self._index(store, str(file), blocks)
+        store.finish()
         if not len(self):
             raise InputError(f"{name} has no rows")
+        mapping = usable(self.probes.columns, mapping) if optional_columns else mapping
         self._naming = Naming(self.probes.columns, mapping)
         self.columns, self.sizes = self._naming.names, self._store.sizes
         self._naming.require_paths(self._each(lambda _, data: parse_row(data)))
@@ -107,17 +121,31 @@ class Rows:
             with suppress(InputError):
                 yield parse(index, data)
 
+    def select(self, indices: Sequence[int]) -> "Rows":
+        """These of its rows, each of which still knows its file and line."""
+        part = copy.copy(self)
+        part._store, part.probes = Selection(self._store, indices), Probes()
+        part.sizes, part.probes.columns = part._store.sizes, self.probes.columns
+        part.probes.add_sizes(0, part.sizes)
+        for index, row in part._each(lambda index, data: (index, parse_row(data))):
+            part.probes.add(index, row)
+        return part
+
+    @property
+    def mixture(self) -> Mixture:
+        return Mixture([len(self)])
+
     def holds_out(self, row: Row) -> bool:
         """Whether the row is not to be trained on."""
         return bool(self._held_out) and row.meaning() in self._held_out
 
-    def _index(self, name: str, blocks: Iterable[Block]) -> None:
-        self._store.begin(name)
+    def _index(self, store: Store, name: str, blocks: Iterable[Block]) -> None:
+        store.begin(name)
         for block in filter(lambda block: block.rows, blocks):
             first = len(self)
-            self._store.add(block)
+            store.add(block)
             self.probes.columns |= dict.fromkeys(block.header)
-            self.probes.add_sizes(first, self._store.sizes[first:])
+            self.probes.add_sizes(first, store.sizes[first:])
             for index, data in enumerate(block.rows, first):
                 try:
                     self.probes.add(index, parse_row(data))

@@ -1,6 +1,7 @@
 """The kinds of data set: examples, pairs and prompts."""
 
 import os
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -15,6 +16,7 @@ from treadle.data.rows import Row, Rows
 from treadle.data.splits import open_rows
 from treadle.model.pins import Pins
 from treadle.model.source import Source
+from treadle.recipe.arguments import require_rows
 from treadle.recipe.columns import STARTS
 from treadle.recipe.loading import validate_section
 from treadle.recipe.schema import Recipe
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from treadle.engine import Example
 
 T = TypeVar("T")
-_Data = str | os.PathLike[str] | Rows
+_Data = str | os.PathLike[str] | Sized
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,13 @@ def _open(
         "skip_bad_rows": skip_bad_rows,
     }
     data = validate_section(DataSettings, "data", given | {"path": "-"})
-    rows = path if isinstance(path, Rows) else open_rows(data, os.fspath(path), "train", Pins())
-    return rows, data.max_length
+    if isinstance(path, Rows):
+        return path, data.max_length
+    require_rows("data", path)
+    name, objects = (
+        (os.fspath(path), None) if isinstance(path, str | os.PathLike) else ("data", path)
+    )
+    return open_rows(data, name, "train", Pins(), objects=objects), data.max_length
 
 
 class _Answered(Dataset[T]):

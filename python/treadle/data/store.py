@@ -14,6 +14,7 @@ import tempfile
 import weakref
 import zlib
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +107,26 @@ class Store:
         """Of the rows' text and order, whatever their files' names, encoding or line ends."""
         assert sys.byteorder == "little"
         return hashlib.sha256(self._checksums).digest()
+
+
+class Selection:
+    """Some rows of a store, under new numbers."""
+
+    def __init__(self, store: "Store | Selection", indices: Sequence[int]) -> None:
+        self._store, self._indices = store, indices
+        self.sizes: array[int] = array("I", map(store.sizes.__getitem__, indices))
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def where(self, index: int) -> str:
+        return self._store.where(self._indices[index])
+
+    def read(self, index: int) -> bytes:
+        return self._store.read(self._indices[index])
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(self._store.digest() + array("I", self._indices).tobytes()).digest()
 
 
 def _discard(file: IO[bytes]) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -10,6 +10,8 @@ from treadle.base import hub
 from treadle.base.errors import InputError
 from treadle.base.files import parse_object
 from treadle.base.run_files import is_run, require_current_export
+from treadle.model.digest import tensor_shapes
+from treadle.recipe.sections import StoredDType
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_RECORD = "base_model.json"
@@ -26,6 +28,10 @@ class Base(BaseModel):
     """Of the base's tensors and config, as they are stored."""
     config: dict[str, Any] = {}
     """The changes that model.config made."""
+    quantize: Literal["nf4"] | None = None
+    new_tokens: list[str] = []
+    export_dtype: StoredDType | None = None
+    """If a merged model does not take that of the base's files."""
 
 
 def is_adapter(folder: Path) -> bool:
@@ -68,9 +74,20 @@ def read_base(folder: Path) -> Base:
         raise InputError(f"the adapter {folder} gives its base's {key} wrongly") from None
 
 
+def saved_vocabulary(folder: Path) -> int | None:
+    """The rows of any embedding or head that the adapter holds whole."""
+    file, tables = folder / ADAPTER_WEIGHTS, ("embed_tokens.weight", "wte.weight", "lm_head.weight")
+    shapes = tensor_shapes(file).items() if file.is_file() else ()
+    return next(
+        (s[0] for name, s in shapes if name.endswith(tables) and isinstance(s, list) and s), None
+    )
+
+
 def find_base(folder: Path) -> str:
     """The base that peft would fetch. A run's random base moves with the run."""
     base, run = read_base(folder), folder.resolve().parent
+    if run.parent.name == "checkpoints":
+        run = run.parents[1]
     if not base.name or "\0" in base.name:
         raise InputError(f"{folder / ADAPTER_CONFIG} has no {_NAME}")
     is_lost = Path(base.name).name == "base" and not Path(base.name).exists()
@@ -85,5 +102,5 @@ def write_base(folder: Path, base: Base) -> None:
     config = parse_object(file.read_bytes(), file) | {_NAME: base.name, "revision": base.revision}
     file.write_text(json.dumps(config, indent=2) + "\n")
     if base.digest:
-        record = base.model_dump_json(include={"digest", "config"}, indent=2)
+        record = base.model_dump_json(exclude={"name", "revision"}, indent=2)
         (folder / BASE_RECORD).write_text(record + "\n", "utf-8")

@@ -27,6 +27,10 @@ def tensors_digest(files: Sequence[Path]) -> str:
         return digest_of(sorted(pool.map(lambda tensor: _describe(*tensor), tensors)))
 
 
+def tensor_shapes(file: Path) -> dict[str, Any]:
+    return {name: entry.get("shape") for name, entry in _entries(file).items()}
+
+
 def _entries(file: Path) -> dict[str, dict[str, Any]]:
     with naming(file), file.open("rb") as stream:
         size = int.from_bytes(stream.read(8), "little")

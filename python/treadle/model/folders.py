@@ -20,7 +20,7 @@ SIDE_FILES = [
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     "chat_template.json",  # Where older multimodal models keep their template.
 ]
-# In the order in which transformers looks. The last two are a LoRA checkpoint's.
+# In the order in which transformers looks. The last two are a LoRA checkpoint's copy of its base.
 _ENTRY_FILES = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("model.base.safetensors", "model.safetensors.index.base.json"),
@@ -40,9 +40,18 @@ def is_adapter_alone(folder: Path, name: str) -> bool:
     return is_adapter(folder) and (hub.is_hub_id(name) or not _entry_file(folder))
 
 
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "optimizer.safetensors").is_file()
+
+
+def lacks_base(folder: Path) -> bool:
+    """Whether it is a LoRA checkpoint that only names its base."""
+    return own_adapter(folder) == folder / "adapter" and not _entry_file(folder)
+
+
 def own_adapter(folder: Path) -> Path | None:
     """Where a peft folder, or a checkpoint of a run with LoRA, has its adapter."""
-    if (folder / "optimizer.safetensors").is_file() and is_adapter(folder / "adapter"):
+    if is_checkpoint(folder) and is_adapter(folder / "adapter"):
         return folder / "adapter"
     return folder if is_adapter(folder) else None
 

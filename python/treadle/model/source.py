@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from treadle.base import hub
 from treadle.base.errors import InputError, naming, nearest
@@ -24,6 +24,7 @@ from treadle.model.adapter import (
     find_adapter,
     find_base,
     read_base,
+    saved_vocabulary,
     write_base,
 )
 from treadle.model.config import METADATA, context_length, merged, text_config
@@ -35,16 +36,20 @@ from treadle.model.folders import (
     TOKENIZER_CONFIG,
     find_model,
     is_adapter_alone,
+    is_checkpoint,
+    lacks_base,
     own_adapter,
     side_files,
     weight_files,
 )
+from treadle.model.new_tokens import NewRows, add_tokens, gained_tokens
 from treadle.model.pins import Pins
 from treadle.model.template import ChatTemplate, find_templates
 from treadle.model.tokenizer import BYTE_EOS, BYTE_VOCAB_SIZE, Tokenizer, byte_tokenizer_files
 from treadle.model.turn_marks import TurnMarks, find_turn_marks
 from treadle.model.weights import Weights
 from treadle.recipe.loading import validate_section
+from treadle.recipe.schema import Recipe
 from treadle.recipe.sections import (
     ModelSettings,
     SamplingSettings,
@@ -57,13 +62,24 @@ if TYPE_CHECKING:
     from treadle.engine import Model, ModelInfo
 
 _CONTROL_TOKENS = ("bos_token", "eos_token", "pad_token")
+# A tokenizer's code stays behind, and so do the paths at which it was once saved.
+_OF_THE_SOURCE = (
+    "auto_map",
+    "name_or_path",
+    "tokenizer_file",
+    "special_tokens_map_file",
+    "vocab_file",
+    "merges_file",
+)
 
 
 class Source:
     """A model's config, tokenizer and chat template, and the way to its weights.
 
-    The arguments are the recipe's keys of the same names. `tuning` takes `lora`, `adapter`, and
-    those of the extra losses and the router's bias. `pins` are a run's, and gain what they lack.
+    The arguments are the recipe's keys of the same names. `tuning` takes `lora`, `adapter`,
+    `quantize`, `new_tokens`, and those of the extra losses and the router's bias. `pins` are a
+    run's, and gain what they lack. `base` says where the base of an adapter or a LoRA checkpoint
+    has moved to.
     """
 
     def __init__(
@@ -77,6 +93,7 @@ class Source:
         stop_tokens: Sequence[int | str] = (),
         device: str = "auto",
         pins: Pins | None = None,
+        base: str | None = None,
         **tuning: Any,
     ) -> None:
         if isinstance(adapter := tuning.get("adapter"), os.PathLike):
@@ -90,6 +107,8 @@ class Source:
         """Whether this is a run's checkpoint, in the place of the model that the run began with."""
         self.sampling_section = "grpo"
         """The one whose keys its messages name."""
+        self.is_frozen = False
+        """Whether nothing will train it."""
         self._device = device
         self.name = os.fspath(path or "model.config")
         self.random = path is None or init == "random"
@@ -100,14 +119,18 @@ class Source:
         self._new_keys = set(self.config)
         self._files: dict[str, bytes] = {}
         self._base, self._holds_other_base = Base(), False
+        self._base_folder: Path | None = None  # If that is not `folder`.
         self._stored_config: dict[str, Any] = {}
+        self._new_rows: NewRows = []
         if path is not None:
-            self._open_folders()
+            self._open_folders(base)
         else:
             size = self.config.setdefault("vocab_size", BYTE_VOCAB_SIZE)
             eos = BYTE_EOS if isinstance(size, int) and size >= BYTE_VOCAB_SIZE else None
             self.config = {"bos_token_id": None, "eos_token_id": eos} | self.config
             self._files = byte_tokenizer_files() if eos else {}
+        with naming("model.new_tokens"):
+            self._add_tokens(self.tuning.new_tokens)
         if chat_template:
             self._use_template(read_text(Path(chat_template).expanduser()))
 
@@ -125,50 +148,94 @@ class Source:
             **settings.model.model_dump(include=set(TuningSettings.model_fields)),
         )
         source.sampling_section = settings.sampling.section
+        source.is_frozen = not isinstance(settings, Recipe)
         return source
 
-    def _open_folders(self) -> None:
+    def _open_folders(self, moved_base: str | None) -> None:
         base, weights, commits = self.name, not self.random, self.pins.hub_commits
         self.folder = named = find_model(base, commits, weights=weights)
-        if is_adapter_alone(named, base):
+        own = own_adapter(named)
+        if own and (is_adapter_alone(named, base) or (weights and lacks_base(named))):
             try:
-                base = find_base(named)
+                base = moved_base or find_base(own)
                 self.folder = find_model(base, commits, weights=weights)
-                if own_adapter(self.folder) == self.folder:
+                if own_adapter(self.folder):
                     raise InputError(f"{base} is itself an adapter")
             except InputError as error:
                 raise InputError(
-                    f"cannot open the base model of the adapter {self.name}: {error}; "
-                    f"name the base as the model, and set model.adapter={self.name}"
+                    f"cannot open the base model of the adapter {self.name}: {error}; name the "
+                    f"base as the model and set model.adapter={own}, or give it to `treadle export "
+                    "--base`"
                 ) from error
-        own = own_adapter(named)
         if weights and own:
             if self.tuning.adapter:
                 raise InputError(f"{self.name} brings its own adapter; remove model.adapter")
             self.tuning.adapter = self.name if own == named else str(own.absolute())
-        if own and own != named:  # A LoRA checkpoint, which holds a copy of the base that it names.
+        if own and own != named == self.folder:  # A LoRA checkpoint, opened without its base.
             self._base, self._holds_other_base = read_base(own), True
         elif weights and hub.is_hub_id(base):
             self._base = Base(name=hub.without_revision(base), revision=commits.get(base))
         elif weights:
             self._base = Base(name=str(self.folder.resolve()))
-        self._read_config(self.folder / CONFIG, own)
+        adapter = own or self._find_adapter()
+        self._read_config(self.folder / CONFIG, adapter, named / CONFIG if own != named else None)
         self._files = side_files(self.folder)
+        self._add_adapters_tokens(adapter)
         if named != self.folder:
             self._prefer_files(side_files(named))
 
-    def _read_config(self, file: Path, adapter: Path | None) -> None:
-        """The changes under which an adapter was trained come first, and then the user's."""
-        if self.tuning.adapter and not adapter:
-            with suppress(InputError):  # `adapter` says why, unless a resumed run does without it.
-                adapter = find_adapter(self.tuning.adapter, self.pins.hub_commits, weights=False)
+    def _find_adapter(self) -> Path | None:
+        with suppress(InputError):  # `adapter` says why, unless a resumed run does without it.
+            if name := self.tuning.adapter:
+                return find_adapter(name, self.pins.hub_commits, weights=not self.random)
+        return None
+
+    def _add_adapters_tokens(self, adapter: Path | None) -> None:
+        """One that peft made does not list them, and may have cut spare rows off the embedding."""
+        if adapter and (adapter / BASE_RECORD).exists():
+            self.pins.adapter_tokens = read_base(adapter).new_tokens
+        elif adapter and self.has_tokenizer:
+            self.pins.adapter_tokens = gained_tokens(side_files(adapter), self._make_tokenizer())
+        self._add_tokens(self.pins.adapter_tokens)
+        if self._new_rows and adapter and (size := saved_vocabulary(adapter)):
+            self.config = merged(self.config, {"vocab_size": size})
+
+    def _add_tokens(self, tokens: list[str]) -> None:
+        if not tokens or not (rows := add_tokens(self._files, self._make_tokenizer(), tokens)):
+            return
+        self._new_rows += rows
+        self._base.new_tokens = list(dict.fromkeys(self._base.new_tokens + tokens))
+        if not isinstance(size := text_config(self.config).get("vocab_size"), int):
+            raise InputError(f"{self.name} does not state its vocab_size; set it in model.config")
+        if rows[-1][0] >= size:
+            if text_config(self.config).get("hidden_size_per_layer_input"):
+                raise InputError(
+                    "per-layer embeddings cannot grow; name spare tokens, such as <unused0>"
+                )
+            self.config = merged(self.config, {"vocab_size": rows[-1][0] + 1})
+
+    @property
+    def trained_tokens(self) -> list[int]:
+        """The ids of model.new_tokens."""
+        ids = {self.tokenizer.token_id(token) for token in self.tuning.new_tokens}
+        return sorted(number for number in ids if number is not None)
+
+    def _read_config(self, file: Path, adapter: Path | None, trained: Path | None) -> None:
+        """The changes under which an adapter was trained come first, and then the user's.
+
+        `trained` is a config that has the former already, if it is not `file`.
+        """
         if adapter:
-            self.pins.adapter_config = read_base(adapter).config
+            record = read_base(adapter)
+            self.pins.adapter_config, self.pins.adapter_quantize = record.config, record.quantize
+            self._base.export_dtype = record.export_dtype
         self._stored_config = stored = parse_object(file.read_bytes(), file)
         if isinstance(inner := self.config.get("text_config"), dict):
             self._new_keys |= inner.keys()
         self._new_keys -= stored.keys() | text_config(stored).keys()
         changes, config = self.config, merged(stored, self.pins.adapter_config)
+        if trained and trained != file:
+            config = parse_object(trained.read_bytes(), trained)
         if self.pins.began_in_format_2:
             self.config = format2.changed_config(config, changes)
         else:
@@ -201,6 +268,14 @@ class Source:
     @property
     def has_adapters(self) -> bool:
         return bool(self.tuning.lora or self.tuning.adapter)
+
+    @property
+    def quantize(self) -> str:
+        """As `engine.Tuning` takes it. Weights that are stored packed stay so unless they train."""
+        if self.tuning.quantize is False:
+            return "none"
+        as_stored = "as_stored" if self.has_adapters or self.is_frozen else "none"
+        return self.tuning.quantize or self.pins.adapter_quantize or as_stored
 
     @cached_property
     def device(self) -> str:
@@ -235,7 +310,14 @@ class Source:
         if self._base.name and not self._base.digest and not self._holds_other_base:
             config = {k: v for k, v in self._stored_config.items() if k not in METADATA}
             self._base.digest = digest_of([config, self._tensors_digest])
+        self._base.quantize = "nf4" if self.quantize == "nf4" else None
         return self._base
+
+    @property
+    def base_may_go(self) -> bool:
+        """Whether the weights lie in a checkpoint, which its run may remove."""
+        folder = self._base_folder or self.folder
+        return bool(folder and is_checkpoint(folder))
 
     @cached_property
     def _tensors_digest(self) -> str | None:
@@ -243,7 +325,8 @@ class Source:
         return tensors_digest(weight_files(folder)) if folder else None
 
     def _tuning(self, *, adapters: bool) -> dict[str, Any]:
-        values = self.tuning.model_dump(exclude={"lora", "adapter"})
+        values = self.tuning.model_dump(exclude={"lora", "adapter", "new_tokens"})
+        values |= {"quantize": self.quantize, "trained_tokens": self.trained_tokens}
         if adapters and self.adapter:
             values["adapter"] = str(self.adapter.absolute())
         if adapters and self.tuning.lora:
@@ -269,16 +352,19 @@ class Source:
 
         if not self.has_adapters or self.random or not self.folder:
             return
-        wanted = sorted(tokens)
-        twins = engine.count_twin_rows(self.folder, json.dumps(self.config), wanted)
+        trained = self._describe(adapters=True).trained_head_rows
+        wanted = sorted({*tokens} - {*trained}) if trained is not None else []
+        stored = {"vocab_size": text_config(self._stored_config).get("vocab_size")}
+        config = merged(self.config, stored) if self._new_rows else self.config
+        twins = engine.count_twin_rows(self.folder, json.dumps(config), wanted) if wanted else []
         for token, count in zip(wanted, twins, strict=True):
             if count:
                 name = self.tokenizer.decode([token], special=True) if self.has_tokenizer else token
                 raise InputError(
                     f"LoRA cannot learn the token {name}: the head stays frozen, and {self.name} "
-                    f"has not learned to tell it from {count:,} other{'s' * (count > 1)}. Set "
-                    "model.lora=null, start from the instruction-tuned model, or set "
-                    "data.chat_template to one that does without that token"
+                    f"has not learned to tell it from {count:,} other{'s' * (count > 1)}. Add "
+                    "it to model.new_tokens, set model.lora=null, or start from the "
+                    "instruction-tuned model"
                 )
 
     @property
@@ -301,6 +387,9 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        return self._make_tokenizer()
+
+    def _make_tokenizer(self) -> Tokenizer:
         if not self.has_tokenizer:
             small = f"a vocab_size under {BYTE_VOCAB_SIZE}, which the built-in tokenizer needs"
             raise InputError(
@@ -386,7 +475,10 @@ class Source:
         """What `load` loads, for a group of ranks to load instead."""
         # A checkpoint holds its own adapters.
         tuning = self._tuning(adapters=adapters and folder is None)
-        folder = folder or (None if self.random else self.folder)
+        if folder and lacks_base(folder):
+            tuning["adapter"], folder = str(folder.absolute() / "adapter"), None
+        tuning["new_rows"] = [] if folder or self.random else self._new_rows
+        folder = folder or self._base_folder or (None if self.random else self.folder)
         path = str(folder.absolute()) if folder else None
         device = device or self.device
         if dtype == "auto":
@@ -395,7 +487,8 @@ class Source:
 
     def reference_weights(self, *, dtype: str = "auto", seed: int = 0) -> Weights:
         """The initial weights, without the parts that only training uses."""
-        return replace(self.weights(dtype=dtype, seed=seed, adapters=False), tuning=None)
+        weights = self.weights(dtype=dtype, seed=seed, adapters=False)
+        return replace(weights, tuning={k: weights.tuning[k] for k in ("quantize", "new_rows")})
 
     def fingerprint(self) -> str:
         """Tells models apart by their config and every tensor, wherever they lie."""
@@ -424,7 +517,8 @@ class Source:
         }:
             generation["eos_token_id"] = self.stop_tokens or None
             files[GENERATION] = json.dumps(generation, indent=2).encode()
-        if (config := self._json(TOKENIZER_CONFIG)).pop("auto_map", None):  # Its code stays behind.
+        config = self._json(TOKENIZER_CONFIG)
+        if any([config.pop(key, None) for key in _OF_THE_SOURCE]):  # noqa: C419
             files[TOKENIZER_CONFIG] = json.dumps(config, indent=2).encode()
         for name, data in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
@@ -467,15 +561,22 @@ class Source:
         """Makes `folder` the base that adapters name, and writes the weights if it is absent."""
         if not folder.exists():
             weights = self.weights(dtype=dtype, seed=seed, adapters=False)
+            weights = replace(weights, tuning=weights.tuning | {"quantize": "none"})
             with writing_folder(folder) as partial:
                 DistributedModel(rank_group, weights).save(partial, dtype="float32")
                 self.write_files(partial)
-        self._base = Source(folder.absolute()).base
+        self._base, self._base_folder = Source(folder.absolute()).base, folder
+        stated = self.config.get("dtype") or self.config.get("torch_dtype")
+        self._base.export_dtype = stated if stated in get_args(StoredDType) else None
 
     def stand_in(self) -> None:
         """Makes a run's checkpoint, opened without weights, stand for the run's first model."""
         assert self.folder
         self.random, self.stands_in = False, True
+        if lacks_base(self.folder):
+            whole = Source(self.folder)
+            self._new_rows = whole._new_rows
+            self._base_folder, _ = whole.folder, whole.adapter  # The last checks the digest.
         if (adapter := own_adapter(self.folder)) and not self.has_adapters:
             self.tuning.adapter = str(adapter)  # model.path was a peft folder.
 

@@ -18,17 +18,18 @@ def open_teacher(recipe: Recipe, student: Source, *, weights: bool = True) -> So
         pins.hub_commits = student.pins.hub_commits  # The run keeps to the teacher's commit too.
         init = "pretrained" if weights else "random"
         teacher = type(student)(path, init=init, device=recipe.train.device, pins=pins)
-        _require_same_vocabulary(teacher, student)
+        teacher.is_frozen = True
+        require_same_vocabulary(teacher, student)
         if weights:
             teacher.weights().check()
     return teacher
 
 
-def _require_same_vocabulary(teacher: Source, student: Source) -> None:
+def require_same_vocabulary(teacher: Source, student: Source) -> None:
     problem = f"{teacher.name} has another vocabulary than {student.name}"
     if teacher.info.vocab_size != student.info.vocab_size:
         sizes = f"{teacher.info.vocab_size:,} tokens, and not {student.info.vocab_size:,}"
-        raise InputError(f"{problem}: {sizes}; choose a teacher with the same one")
+        raise InputError(f"{problem}: {sizes}; choose a model with the same one")
     if not (teacher.has_tokenizer and student.has_tokenizer):
         return
     theirs, own = teacher.tokenizer.vocabulary(), student.tokenizer.vocabulary()
@@ -38,7 +39,7 @@ def _require_same_vocabulary(teacher: Source, student: Source) -> None:
         first = min(differing)
         raise InputError(
             f"{problem}: id {first} is {brief(theirs[first])}, and not {brief(own[first])}; "
-            "choose a teacher with the same tokenizer"
+            "choose a model with the same tokenizer"
         )
 
 

@@ -116,6 +116,11 @@ class Tokenizer:
     def vocabulary(self) -> dict[int, str]:
         return {number: token for token, number in self._backend.get_vocab().items()}
 
+    def added_entries(self) -> list[dict[str, Any]]:
+        """As tokenizer.json lists them."""
+        tokens = sorted(self._backend.get_added_tokens_decoder().items())
+        return [{"id": n} | {key: getattr(t, key) for key in _TOKEN_FIELDS} for n, t in tokens]
+
     def token_id(self, token: str) -> int | None:
         found: int | None = self._backend.token_to_id(token)
         return found

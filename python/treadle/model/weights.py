@@ -16,7 +16,7 @@ class Weights:
     """Plain "cuda" leaves the choice of a GPU to the rank."""
     dtype: str
     seed: int
-    tuning: dict[str, Any] | None
+    tuning: dict[str, Any]
     """The arguments of `engine.Tuning`, with those of `engine.Lora` under "lora"."""
     is_teacher: bool = False
 
@@ -24,11 +24,9 @@ class Weights:
         """`parallel.layout` is of the student's layers, so a teacher's stages are balanced anew."""
         return layout | {"layout": None} if layout and self.is_teacher else layout
 
-    def engine_tuning(self) -> "engine.Tuning | None":
+    def engine_tuning(self) -> "engine.Tuning":
         from treadle import engine
 
-        if self.tuning is None:
-            return None
         values = dict(self.tuning)
         if values.get("lora"):
             values["lora"] = engine.Lora(**values["lora"])

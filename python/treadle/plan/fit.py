@@ -1,9 +1,8 @@
-"""A run's memory: the warning when it does not fit, what to change, and the use of any spare."""
+"""A run's memory: settings under which it fits, what to change if none do, and any spare's use."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from treadle import _plan
@@ -17,7 +16,12 @@ from treadle.plan.hardware import GIB, Hardware, read_gpu
 from treadle.plan.request import Lengths, make_request
 from treadle.recipe.roles import world_size
 from treadle.recipe.schema import Recipe
-from treadle.recipe.sections import built_in_gpus
+from treadle.recipe.sections import LoraSettings, built_in_gpus
+
+FITTED = (_TOKENS := "train.micro_batch_tokens", _RECOMPUTE := "train.recompute")
+"""The settings that are chosen to fit, unless the user has set them."""
+_EFFICIENT_TOKENS = 512  # Smaller micro-batches cost more time than recomputing does.
+Changes = dict[str, Any]
 
 
 def size_text(size: float) -> str:
@@ -30,8 +34,13 @@ def advice(recipe: Recipe, stages: Sequence[Mapping[str, Any]], longest: int) ->
     state = memory["weights"] + memory["gradients"] + memory["optimizer"]
     if state >= max(memory["activations"], memory["kv_cache"]):
         what, size = "weights and their optimizer state", state
-        changes = [] if recipe.model.lora or recipe.model.adapter else ["set model.lora"]
-        changes += ["spread them over more devices with parallel.pp, parallel.tp or parallel.ep"]
+        has_lora = recipe.model.lora or recipe.model.adapter
+        changes = (
+            []
+            if recipe.model.quantize
+            else ["set model.quantize" if has_lora else "set model.lora"]
+        )
+        changes += ["spread them over more devices with parallel.fsdp, pp, tp or ep"]
     elif memory["kv_cache"] > memory["activations"]:
         what, size = "the KV cache", memory["kv_cache"]
         changes = [
@@ -47,21 +56,118 @@ def advice(recipe: Recipe, stages: Sequence[Mapping[str, Any]], longest: int) ->
     return f"{size_text(size)} go to {what}: {', or '.join(changes)}"
 
 
-def check_memory(recipe: Recipe, source: Source, data: Lengths, teacher: Source | None) -> int:
-    """Warns unless the run fits this machine, and the GPUs that the recipe is meant for.
+class _Planner:
+    def __init__(
+        self, recipe: Recipe, source: Source, data: Lengths, teacher: Source | None
+    ) -> None:
+        self._recipe, self._source, self._data = recipe, source, data
+        self._teacher = teacher.config if teacher else None
 
-    Returns the bytes that are left free here.
+    def plan(self, changes: Changes, hardware: Hardware | None = None) -> dict[str, Any] | None:
+        """None if it cannot be planned. Such a run may still work, or is refused there."""
+        recipe, tuning = self._recipe.model_copy(deep=True), self._source.tuning.model_copy()
+        _apply(changes, recipe)
+        tuning.lora, tuning.quantize = recipe.model.lora, recipe.model.quantize
+        hardware = hardware or _this_machine(recipe, self._source)
+        try:
+            config = self._source.config
+            plan = _plan.plan(
+                make_request(recipe, config, self._data, hardware, tuning, self._teacher)
+            )
+        except InputError:
+            return None
+        return plan | {"hardware": hardware}
+
+    def first_fit(self, tries: Iterator[Changes]) -> tuple[Changes, dict[str, Any]] | None:
+        plans = ((changes, self.plan(changes)) for changes in tries)
+        return next(((changes, plan) for changes, plan in plans if plan and plan["fits"]), None)
+
+    def thriftier(self, keys: Sequence[str]) -> Iterator[Changes]:
+        """Values of `keys` that take less memory and change no result, the fastest first."""
+        train, sizes = self._recipe.train, [self._recipe.train.micro_batch_tokens]
+        while _TOKENS in keys and sizes[-1] > max(self._data.lengths) and sizes[-1] > 64:
+            sizes.append(sizes[-1] // 2)
+        may_recompute = _RECOMPUTE in keys and not self._recipe.sampling.keep_gib
+        if not may_recompute or train.recompute == "full":
+            yield from ({_TOKENS: size} for size in sizes[1:])
+            return
+        yield from ({_TOKENS: size} for size in sizes[1:] if size >= _EFFICIENT_TOKENS)
+        yield {_RECOMPUTE: "full"}
+        yield from ({_RECOMPUTE: "full", _TOKENS: size} for size in sizes[1:])
+
+    def nearest(self) -> Changes | None:
+        """The mildest changes that would fit."""
+        recipe, so_far = self._recipe, Changes()
+        steps: list[Changes] = [{}]
+        if recipe.parallel.dp * recipe.parallel.cp > 1 and not recipe.parallel.fsdp:
+            steps.append({"parallel.fsdp": True})
+        if not self._source.has_adapters:
+            steps.append({"model.lora": LoraSettings(rank=16)})
+        if _this_machine(recipe, self._source).dtype == "float32":
+            steps.append({"model.dtype": "bfloat16"})
+        if self._source.quantize != "nf4":
+            steps.append({"model.quantize": "nf4"})
+        others = [{}, *self.thriftier(FITTED)]
+        for step in steps:
+            so_far |= step
+            if self.first_fit(iter([so_far | others[-1]])):
+                return (self.first_fit(so_far | other for other in others) or (None,))[0]
+        return None
+
+    def shortfall(self, plan: dict[str, Any]) -> str:
+        hardware = plan["hardware"]
+        return (
+            f"a rank is predicted to need {size_text(plan['peak_memory_bytes'])}, and "
+            f"{hardware.name} has {size_text(hardware.memory_bytes)} for each"
+        )
+
+    def advice(self, plan: dict[str, Any]) -> str:
+        stages = [stage for role in plan["roles"].values() for stage in role["stages"]]
+        text = advice(self._recipe, stages, max(self._data.lengths))
+        return f"{text}. `treadle plan --search` tries layouts"
+
+
+def _apply(changes: Changes, recipe: Recipe) -> None:
+    for key, value in changes.items():
+        section, name = key.split(".")
+        setattr(getattr(recipe, section), name, value)
+
+
+def _spelt(changes: Changes) -> str:
+    return " ".join(
+        f"{key}.rank={value.rank}" if key == "model.lora" else f"{key}={str(value).lower()}"
+        for key, value in changes.items()
+    )
+
+
+def fit_memory(
+    recipe: Recipe, source: Source, data: Lengths, teacher: Source | None, open_keys: Sequence[str]
+) -> int:
+    """Changes the recipe's `open_keys` if the run then fits this machine, and else refuses it.
+
+    Returns the bytes that are left free. It only warns of the GPUs that the recipe is meant for.
     """
-    check = partial(_warn_unless_it_fits, recipe, source, data, teacher)
-    free = check(_this_machine(recipe, source))
+    planner = _Planner(recipe, source, data, teacher)
+    plan = planner.plan({})
+    if plan and not plan["fits"] and recipe.train.check_memory:
+        if not (found := planner.first_fit(planner.thriftier(open_keys))):
+            nearest = planner.nearest()
+            way_out = f"It would fit with {_spelt(nearest)}" if nearest else planner.advice(plan)
+            raise InputError(
+                f"{planner.shortfall(plan)}. {way_out}. train.check_memory=false starts it anyway"
+            )
+        changes, plan = found
+        _apply(changes, recipe)
+        note(f"taking {_spelt(changes)}, to fit in {size_text(plan['hardware'].memory_bytes)}")
     if recipe.cluster.gpu:
         try:
-            gpu = read_gpu(recipe.cluster.gpu, recipe.model.dtype)
+            there = planner.plan({}, read_gpu(recipe.cluster.gpu, recipe.model.dtype))
         except InputError as error:  # The run itself does not depend on that file.
             note(f"warning: memory is planned for this machine alone: {error}")
         else:
-            check(gpu)
-    return free
+            if there and not there["fits"]:
+                note(f"warning: {planner.shortfall(there)}. {planner.advice(there)}")
+    return max(0, int(plan["hardware"].memory_bytes - plan["peak_memory_bytes"])) if plan else 0
 
 
 def keep_bytes(recipe: Recipe, source: Source, free: int) -> int:
@@ -76,24 +182,6 @@ def keep_bytes(recipe: Recipe, source: Source, free: int) -> int:
     if asked is not None:
         return int(asked * GIB)
     return free // 4 if source.device == "cpu" else 0
-
-
-def _warn_unless_it_fits(
-    recipe: Recipe, source: Source, data: Lengths, teacher: Source | None, hardware: Hardware
-) -> int:
-    try:
-        other = teacher.config if teacher else None
-        plan = _plan.plan(make_request(recipe, source.config, data, hardware, source.tuning, other))
-    except InputError:  # What cannot be planned may still run, or is refused there.
-        return 0
-    if not plan["fits"]:
-        stages = [stage for role in plan["roles"].values() for stage in role["stages"]]
-        note(
-            f"warning: a rank is predicted to need {size_text(plan['peak_memory_bytes'])}, and "
-            f"{hardware.name} has {size_text(hardware.memory_bytes)} for each. "
-            f"{advice(recipe, stages, max(data.lengths))}. `treadle plan --search` tries layouts"
-        )
-    return max(0, int(hardware.memory_bytes - plan["peak_memory_bytes"]))
 
 
 def _this_machine(recipe: Recipe, source: Source) -> Hardware:

@@ -11,7 +11,7 @@ from treadle.base import hub
 from treadle.base.errors import InputError, naming
 from treadle.data.rows import matching_files
 from treadle.data.sets import open_dataset
-from treadle.data.splits import open_rows
+from treadle.data.splits import open_sources
 from treadle.model.adapter import is_adapter
 from treadle.model.pins import Pins
 from treadle.model.source import Source
@@ -35,7 +35,7 @@ class _Outline(Source):
     def described(self) -> dict[str, Any]:
         tuning = self.tuning.model_copy(update={"adapter": None})
         with naming(self.name):
-            return _plan.describe(model_request(tuning, self.config, "float32", "float32"))
+            return _plan.describe(model_request(tuning, self.config, Hardware("", "float32", 0)))
 
     def _describe(self, *, adapters: bool) -> "ModelInfo":
         return cast("ModelInfo", SimpleNamespace(**self.described))
@@ -68,7 +68,7 @@ class PlanInputs:
             source.tuning.adapter = model.path
         _ = source.info
         teacher = open_teacher(recipe, source, weights=False)
-        if is_written_out or not _is_here(data.path):
+        if is_written_out or not all(_is_here(each.path) for each in data.sources):
             limit = data.cut_length or data.pack_length or _ASSUMED_LENGTH
             noun = "prompt" if recipe.needs.sampler else "row"
             basis = f"every {noun} taken to have {limit:,} tokens, as data.path was not read"
@@ -76,9 +76,7 @@ class PlanInputs:
                 basis += ", half of them the prompt"
                 return cls(recipe, source, teacher, Lengths([2 * limit], 0.5), basis)
             return cls(recipe, source, teacher, Lengths([limit]), basis)
-        with naming("data.path"):
-            rows = open_rows(data, data.path, "train", Pins())
-        read = open_dataset(recipe, rows, source, teacher)
+        read = open_dataset(recipe, open_sources(data, Pins()), source, teacher)
         basis = f"lengths from {len(read.lengths):,} rows of data.path"
         return cls(recipe, source, teacher, Lengths(read.lengths, read.target_share), basis)
 

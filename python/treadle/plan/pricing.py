@@ -1,5 +1,6 @@
 """A recipe's plan, and the layouts that would beat it, as `treadle plan --json` prints them."""
 
+import json
 import math
 from dataclasses import replace
 from typing import Any
@@ -88,10 +89,10 @@ def _overrides(inputs: PlanInputs, found: Plan, apart: list[str]) -> list[str]:
         if role == "rollout":  # Replicas that share no expert need not wait for each other.
             shared = math.lcm(mesh["ep"], mesh["cp"]) // mesh["cp"]
             values |= {"rollout.dp": shared, "rollout.replicas": mesh["dp"] // shared}
-    values["train.recompute"] = found["recompute"]
+    values |= {"train.recompute": found["recompute"], "parallel.fsdp": found["fsdp"]}
     own = inputs.recipe.model_dump()
     return [
-        f"{key}={'null' if value is None else value}"
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}"
         for key, value in values.items()
         if value != own[key.split(".")[0]][key.split(".")[1]]
     ]

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.base.errors import naming
 from treadle.base.files import parse_object
-from treadle.model.adapter import ADAPTER_CONFIG, find_adapter
+from treadle.model.adapter import ADAPTER_CONFIG, find_adapter, read_base
 from treadle.plan.hardware import Hardware
 from treadle.recipe.roles import REFERENCE, ROLLOUT, role_specs
 from treadle.recipe.schema import Recipe
@@ -25,19 +25,34 @@ class Lengths:
 
 
 def model_request(
-    tuning: TuningSettings, config: Mapping[str, Any], dtype: str, activation_dtype: str
+    tuning: TuningSettings, config: Mapping[str, Any], hardware: Hardware, *, frozen: bool = False
 ) -> dict[str, Any]:
     model = tuning.model_dump() | {"config": json.dumps(config)}
-    model |= {"dtype": dtype, "activation_dtype": activation_dtype}
+    model |= {"dtype": hardware.dtype, "activation_dtype": hardware.activation_dtype}
+    model["products_read_packed"] = not hardware.gpus_per_node
+    model["trained_tokens"] = list(range(len(tuning.new_tokens)))  # Only their number counts.
+    trained_on = None
     if tuning.adapter:
         with naming("model.adapter"):
             file = find_adapter(tuning.adapter, {}, weights=False) / ADAPTER_CONFIG
-            peft = parse_object(file.read_bytes(), file)
+            peft, trained_on = (
+                parse_object(file.read_bytes(), file),
+                read_base(file.parent).quantize,
+            )
         # Where peft gives a pattern, every linear layer is priced.
         lists = [peft.get(key) for key in ("target_modules", "target_parameters")]
         targets = [str(name) for names in lists if isinstance(names, list) for name in names]
         rank = peft.get("r")
-        model["lora"] = {"rank": rank if type(rank) is int else None, "targets": targets}
+        saved = peft.get("modules_to_save")
+        model["lora"] = {
+            "rank": rank if type(rank) is int else None,
+            "targets": targets,
+            "modules_to_save": list(map(str, saved)) if isinstance(saved, list) else [],
+        }
+    as_stored = "as_stored" if frozen or model["lora"] else None
+    model["quantize"] = (
+        None if tuning.quantize is False else tuning.quantize or trained_on or as_stored
+    )
     return model
 
 
@@ -53,10 +68,12 @@ def make_request(
 
     `teacher` is the config of any teacher.
     """
-    sampler, dtypes = recipe.needs.sampler, (hardware.dtype, hardware.activation_dtype)
-    taught = {"teacher": teacher and model_request(TuningSettings(), teacher, *dtypes)}
+    sampler = recipe.needs.sampler
+    taught = {
+        "teacher": teacher and model_request(TuningSettings(), teacher, hardware, frozen=True)
+    }
     return {
-        "model": model_request(tuning or recipe.model, config, *dtypes),
+        "model": model_request(tuning or recipe.model, config, hardware),
         "workload": _workload(recipe, data),
         "recompute": recipe.train.recompute,
         "parallel": recipe.parallel.model_dump(),

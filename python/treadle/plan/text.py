@@ -14,7 +14,7 @@ from treadle.recipe.roles import role_specs
 
 def plan_text(plan: Plan, inputs: PlanInputs) -> str:
     batches = f"{plan['micro_batches']:,} micro-batch{'es' * (plan['micro_batches'] > 1)}"
-    layout = _layout(plan["parallel"])
+    layout = _layout(plan["parallel"]) + " with FSDP" * inputs.recipe.parallel.fsdp
     apart = {spec.role for spec in role_specs(inputs.recipe)[1:]}
     if apart:
         layout += " for the actor"

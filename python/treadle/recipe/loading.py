@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from treadle.base import hub
 from treadle.base.errors import InputError, brief, suggest
 from treadle.base.files import read_text
 from treadle.recipe import yaml_text
+from treadle.recipe.given import is_given
 from treadle.recipe.schema import Origin, Recipe
 from treadle.recipe.sections import (
     KEYS,
@@ -28,6 +29,7 @@ from treadle.recipe.sections import (
 
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T", bound=Section)
+_Given = str | os.PathLike[str] | Mapping[str, Any]
 # Those of TRL's arguments that have another name here.
 TRL_NAMES = {
     "activation_checkpointing": "train.recompute",
@@ -44,6 +46,9 @@ TRL_NAMES = {
     "gradient_checkpointing": "train.recompute",
     "learning_rate": "optimizer.lr",
     "lr_scheduler_type": "optimizer.schedule",
+    "load_best_model_at_end": "train.keep_best",
+    "modules_to_save": "model.lora",
+    "load_in_4bit": "model.quantize",
     "max_prompt_length": "data.max_length",
     "max_seq_length": "data.max_length",
     "max_steps": "train.steps",
@@ -53,6 +58,7 @@ TRL_NAMES = {
     "packing": "data.pack_length",
     "peft_config": "model.lora",
     "per_device_train_batch_size": "train.batch_size",
+    "quantization_config": "model.quantize",
     "environment_factory": "grpo.environment",
     "reward_funcs": "grpo.reward",
     "save_steps": "train.save_every",
@@ -90,6 +96,17 @@ def _read(
         raise InputError(f"{name}: a recipe is a mapping with keys such as task, model and data")
     for key, line in yaml_text.key_lines(text).items():
         places.setdefault(key, f"{name}, line {line}")
+    return _extended(content, path, base, name, children, places)
+
+
+def _extended(
+    content: dict[str, Any],
+    path: Path,
+    base: Path | None,
+    name: object,
+    children: list[Path],
+    places: dict[str, str],
+) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     parent = content.pop("extends", None)
     for key, value in content.items():
@@ -107,7 +124,7 @@ def _read(
     else:
         hint = suggest(parent, built_in)
         raise InputError(f"{name}: extends {parent}, which is not a file or a built-in{hint}")
-    if any(map(file.samefile, children)):
+    if any(child.is_file() and file.samefile(child) for child in children):
         raise InputError(f"{name}: extends {parent}, which leads back to it")
     inherited = _read(file, base, parent, children, places)
     if any(tree.get("train", {}).get(key) for key in ("steps", "epochs")):
@@ -122,24 +139,52 @@ def _merged(old: Any, new: Any) -> Any:
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
-def load_recipe(recipe: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
-    """Reads a recipe file or a built-in recipe, applies `key=value` overrides and checks it."""
+def plain(value: Any) -> Any:
+    """A program's value as a file would give it."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if isinstance(value, os.PathLike):  # Path drops the ./ that tells it from a hub id.
+        return str(_absolute(os.fspath(value), Path()))
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
+def load_recipe(recipe: _Given, overrides: Sequence[str] = ()) -> Recipe:
+    """Reads a file, a built-in recipe or a dict, applies `key=value` overrides and checks it."""
     overrides = [overrides] if isinstance(overrides, str) else overrides
+    if not (isinstance(overrides, Sequence) and all(isinstance(o, str) for o in overrides)):
+        raise InputError(f'overrides={brief(overrides)} should be a list of "key=value" texts')
+    if not isinstance(recipe, str | os.PathLike | Mapping):
+        raise InputError(f"recipe={brief(recipe)} should be a dict, a file or a built-in name")
+    return load_with(recipe, parse_overrides(overrides))
+
+
+def _find(recipe: str | os.PathLike[str]) -> tuple[Path, Path]:
+    """Its file, and the folder that its paths start from."""
     path, built_in = _absolute(os.fspath(recipe), Path()), built_in_recipes()
-    base = path.parent
-    if path.is_dir() or not path.exists():
-        if str(recipe) not in built_in:
-            raise InputError(
-                f"{recipe} is not a file or a built-in recipe{suggest(str(recipe), built_in)}"
-            )
-        path, base = built_in[str(recipe)], Path()
+    if path.exists() and not path.is_dir():
+        return path, path.parent
+    if str(recipe) not in built_in:
+        raise InputError(
+            f"{recipe} is not a file or a built-in recipe{suggest(str(recipe), built_in)}"
+        )
+    return built_in[str(recipe)], Path()
+
+
+def load_with(recipe: _Given, parsed: Mapping[str, Any]) -> Recipe:
+    """`parsed` are overrides, by dotted key."""
     places: dict[str, str] = {}
     with _placing(places):
-        tree = _read(path, base, recipe, [], places)
-    written, parsed = _by_key(copy.deepcopy(tree)), parse_overrides(overrides)
+        if isinstance(recipe, Mapping):
+            path, tree = None, _extended(plain(recipe), Path(), Path(), "the recipe", [], places)
+        else:
+            path, base = _find(recipe)
+            tree = _read(path, base, recipe, [], places)
+    written = _by_key(copy.deepcopy(tree))
     for key, value in parsed.items():
         other = {"train.steps": "train.epochs", "train.epochs": "train.steps"}.get(key)
-        if other and value is not None and not any(o.startswith(other) for o in overrides):
+        if other and value is not None and other not in parsed:
             assign(tree, other, None, Path())
         assign(tree, key, value, Path())
         for known in [known for known in places if _within(known, key) or _within(key, known)]:
@@ -241,7 +286,14 @@ def _absolute(path: str, base: Path) -> Path:
 def _locate(key: str, value: Any, base: Path) -> Any:
     if key in _CODE and isinstance(value, list):
         return [_locate(key, item, base) for item in value]
-    if not isinstance(value, str) or value in ("", "None", "none"):
+    if key == "data.path" and isinstance(value, list):
+        return [
+            each | {"path": _locate(key, each.get("path"), base)}
+            if isinstance(each, dict) and "path" in each
+            else _locate(key, each, base)
+            for each in value
+        ]
+    if not isinstance(value, str) or value in ("", "None", "none") or is_given(value):
         return value
     if key in _CODE:
         file, _, function = value.rpartition(":")
@@ -278,6 +330,8 @@ def _explain(errors: ValidationError, *section: str) -> str:
     place = [*section, *map(str, error["loc"])]
     in_lora = place[:2] == ["model", "lora"]
     key = ".".join(place[: 3 if in_lora else 2])
+    if place[:2] == ["data", "path"] and len(place) > 2:
+        return "data.path should be a path, or a list of such as {path: a.jsonl, weight: 3}"
     if place[:2] == ["data", "columns"] and len(place) > 2:
         return f'data.columns.{place[2]} should be a column, a "pattern", {{text: ...}} or null'
     if error["type"] == "missing":

@@ -10,6 +10,7 @@ from treadle.recipe.sections import Name, SamplingSettings, Settings
 from treadle.recipe.tasks import TASKS, Needs
 
 MAX_STEP_ROWS, MAX_STEP_TOKENS = 2**20, 2**28
+_HELD_OUT = "data.eval_path or data.eval_split"
 if TYPE_CHECKING:
     TaskName = str
 else:
@@ -43,6 +44,10 @@ class Recipe(Settings):
     def sampling(self) -> SamplingSettings:
         return self.needs.sampler or self.grpo
 
+    def is_given(self, key: str) -> bool:
+        """Whether the user has set it, if only to its default."""
+        return key in {*self._origin.written, *self._origin.overridden, *self.changed()}
+
     @model_validator(mode="after")
     def _resolve(self) -> Self:
         model, train, optimizer = self.model, self.train, self.optimizer
@@ -56,8 +61,13 @@ class Recipe(Settings):
             raise ValueError("set train.steps or train.epochs, not both")
         if not train.epochs:
             train.steps = train.steps or 100
-        if train.eval_on_start and not self.data.eval_path:
-            raise ValueError("train.eval_on_start needs data.eval_path")
+        if self.data.eval_path and self.data.eval_split:
+            raise ValueError("set data.eval_path or data.eval_split, not both")
+        for name in ("eval_on_start", "keep_best", "early_stopping_patience"):
+            if getattr(train, name) and not self.data.holds_out:
+                raise ValueError(f"train.{name} needs {_HELD_OUT}")
+        if (train.keep_best or train.early_stopping_patience) and not train.eval_every:
+            raise ValueError("train.keep_best and early stopping need train.eval_every above 0")
         if optimizer.min_lr and optimizer.schedule == "constant":
             raise ValueError("optimizer.min_lr needs optimizer.schedule linear or cosine")
         if optimizer.min_lr > optimizer.lr:
@@ -90,10 +100,14 @@ class Recipe(Settings):
     def idle(self) -> list[str]:
         """Remarks on settings that wait for another. Shared recipes have such, so they may stay."""
         changed, needs = self.changed(), []
-        if not self.data.eval_path:
+        if not self.data.holds_out:
             if self.train.eval_every:
-                needs.append(("train.eval_every", "data.eval_path"))
-            needs.append((f"{self.sampling.section}.num_generations_eval", "data.eval_path"))
+                needs.append(("train.eval_every", _HELD_OUT))
+            needs.append((f"{self.sampling.section}.num_generations_eval", _HELD_OUT))
         if not self.optimizer.weight_decay:
             needs.append(("optimizer.decay_vectors", "optimizer.weight_decay"))
+        if not {*self.train.report_to} - {"tensorboard"}:
+            needs.append(("train.run_name", "wandb or mlflow in train.report_to"))
+        if self.parallel.dp * self.parallel.cp == 1:
+            needs.append(("parallel.fsdp", "parallel.dp or parallel.cp above 1"))
         return [f"{key} has no effect without {other}" for key, other in needs if key in changed]

@@ -61,6 +61,7 @@ class LoraSettings(Section):
     rank: Count = 8
     alpha: Positive | None = None
     targets: Annotated[list[Name], Field(min_length=1), OneOrMore] | None = None
+    modules_to_save: Annotated[list[Name], OneOrMore] = []
 
 
 class TuningSettings(Section):
@@ -68,6 +69,8 @@ class TuningSettings(Section):
 
     lora: LoraSettings | None = None
     adapter: Name | None = None
+    quantize: Literal["nf4", False] | None = None
+    new_tokens: Annotated[list[Name], OneOrMore] = []
     mtp_loss_weight: NonNegative = 0.0
     indexer_loss_weight: NonNegative = 0.0
     indexer_loss: Literal["sparse", "dense"] = "sparse"
@@ -96,10 +99,25 @@ class FixedText(Section):
     text: str
 
 
-class DataSettings(Section):
+Columns = dict[Name, Name | FixedText | None]
+
+
+class SourceSettings(Section):
     path: Name
+    weight: Annotated[float, Field(ge=1e-9, le=1e9)] | None = None
+    columns: Columns | None = None
+
+
+_Source = Annotated[
+    SourceSettings, BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)
+]
+
+
+class DataSettings(Section):
+    path: Name | Annotated[list[_Source], Field(min_length=1)]
     eval_path: Name | None = None
-    columns: dict[Name, Name | FixedText | None] = {}
+    eval_split: Count | Annotated[float, Field(gt=0, lt=1)] | None = None
+    columns: Columns = {}
     skip_bad_rows: bool = False
     max_length: Count | None = None
     pack_length: Count | None = None
@@ -107,6 +125,14 @@ class DataSettings(Section):
     chat_template: Name | None = None
     chat_template_kwargs: dict[str, JsonValue] = {}
     shuffle: bool = True
+
+    @property
+    def sources(self) -> list[SourceSettings]:
+        return [SourceSettings(path=self.path)] if isinstance(self.path, str) else self.path
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval_path or self.eval_split)
 
     @property
     def cut_length(self) -> int | None:
@@ -120,12 +146,19 @@ class TrainSettings(Section):
     batch_size: Count = 8
     micro_batch_tokens: Count = 4096
     recompute: Literal["none", "full"] = "none"
+    check_memory: bool = True
     device: Literal["auto", "cpu", "cuda"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     save_every: Whole = 50
     save_total_limit: Count | None = 2
     eval_every: Whole = 50
     eval_on_start: bool = False
+    keep_best: bool = False
+    early_stopping_patience: Count | None = None
+    report_to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], OneOrMore] = [
+        "tensorboard"
+    ]
+    run_name: Name | None = None
 
 
 class OptimizerSettings(Section):
@@ -235,6 +268,7 @@ class ParallelSettings(Section):
     ep: Count = 1
     schedule: Literal["gpipe", "1f1b", "interleaved", "zb_h1", "zbv", "dualpipe_v"] = "1f1b"
     layout: Name | None = None
+    fsdp: bool = False
     simplify: bool = True
     timeout: Annotated[float, Field(ge=1, le=1e6)] = 1800.0
 
@@ -316,7 +350,14 @@ class Settings(Section):
         losses = [f"model.{name}_loss_weight" for name in ("mtp", "indexer", "balance")]
         axes = [f"parallel.{axis}" for axis in ("dp", "tp", "pp", "cp")]
         placement = f"{self.sampling.section}.placement"
-        keys = [placement, "train.recompute", "model.router_bias_rate", *losses, *axes]
+        keys = [
+            placement,
+            "train.recompute",
+            "model.router_bias_rate",
+            *["model.new_tokens"] * bool(self.model.lora or self.model.adapter),
+            *losses,
+            *axes,
+        ]
         return next(filter(self.changed().__contains__, keys), None)
 
 

@@ -41,7 +41,8 @@ class TaskSpec(NamedTuple):
 
 
 def _check_columns(settings: Settings) -> None:
-    for name, given in settings.data.columns.items():
+    own = (item for source in settings.data.sources for item in (source.columns or {}).items())
+    for name, given in [*settings.data.columns.items(), *own]:
         if given and name not in READ:
             raise ValueError(f"data.columns.{name} is no column that is read{suggest(name, READ)}")
 

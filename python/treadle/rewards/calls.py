@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
 from treadle.base.errors import InputError, brief, naming, suggest
@@ -15,11 +16,19 @@ from treadle.data.dataset import Dataset
 from treadle.data.sets import Prompt
 from treadle.model.digest import digest_of
 from treadle.model.source import Source
+from treadle.recipe.given import is_given, name_of
 from treadle.recipe.loading import validate_section
 from treadle.recipe.sections import OVERLONG, GrpoSettings
 from treadle.rewards.built_in import BUILT_IN, soft_overlong_punishment
 from treadle.rewards.host import Named
-from treadle.rewards.lookup import Description, describe, find_function, loaded_module
+from treadle.rewards.local_host import LocalHost
+from treadle.rewards.lookup import (
+    Description,
+    describe,
+    describe_named,
+    find_function,
+    loaded_module,
+)
 from treadle.rewards.process import RewardProcess
 from treadle.rewards.runners import HELD, Caller, InThisProcess, Outcome, Runner, TrainerState
 
@@ -93,14 +102,30 @@ class Rewards:
         self.names: list[str] = []
         if isinstance(functions, str) or callable(functions):
             functions = [functions]
+        for each in functions if isinstance(functions, Sequence) else [functions]:
+            if not (callable(each) or isinstance(each, str)):
+                raise InputError(
+                    f"functions has {brief(each)}, which should be a function or its name"
+                )
+        self._modules: dict[str, ModuleType] = {}
+        self.process: RewardProcess | LocalHost | None = None
         # A function gets a process apart, unless it shares state with this program.
-        apart = [f for f in functions if isinstance(f, str) and ":" in f and not loaded_module(f)]
-        self.process = process = RewardProcess(apart, hosted, timeout) if apart or hosted else None
+        apart = [
+            f
+            for f in functions
+            if isinstance(f, str) and ":" in f and not (loaded_module(f) or is_given(f))
+        ]
+        if hosted and any(map(is_given, [*functions, *hosted.all])):
+            apart, self.process = [], LocalHost(hosted, self._modules, timeout)
+        elif apart or hosted:
+            self.process = RewardProcess(apart, hosted, timeout)
+        process = self.process
         with naming("grpo.reward"):
             found = self._find(functions, apart)
         for given, (run, description) in zip(functions, found, strict=True):
-            own = getattr(given, "__name__", type(given).__name__)
-            name = given.rpartition(":")[2] if isinstance(given, str) else own
+            name = (
+                given.rpartition(":")[2].rstrip("'") if isinstance(given, str) else name_of(given)
+            )
             keywords = _keywords(description.signature, name, self._columns)
             self._functions.append(_Function(run, description, keywords, given in apart))
             self.names.append(f"{name}_{len(self.names) + 1}" if name in self.names else name)
@@ -128,7 +153,7 @@ class Rewards:
         def find(given: _Given) -> tuple[Runner, Description]:
             if not isinstance(given, str):
                 return InThisProcess(given, caller).call, describe(given)
-            if process and given in apart:
+            if isinstance(process, RewardProcess) and given in apart:
                 index = apart.index(given)
                 return partial(process.call, index), process.descriptions[index]
             if ":" not in given and given not in self._built_in:
@@ -136,8 +161,10 @@ class Rewards:
                     f"{given} is not FILE:FUNCTION, MODULE:FUNCTION or a built-in reward"
                     f"{suggest(given, self._built_in)}"
                 )
-            function = self._built_in.get(given) or find_function(given, {})
-            return InThisProcess(function, caller).call, describe(function, loaded_module(given))
+            if function := self._built_in.get(given):
+                return InThisProcess(function, caller).call, describe(function)
+            function = find_function(given, self._modules)
+            return InThisProcess(function, caller).call, describe_named(given, self._modules)
 
         return list(map(find, functions))
 

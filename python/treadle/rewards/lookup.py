@@ -11,9 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from treadle.base.errors import InputError, suggest
+from treadle.recipe.given import find_given, is_given
+from treadle.rewards.code_digest import code_digest
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,15 @@ def describe(function: Callable[..., Any], module: ModuleType | None = None) -> 
     files = dict.fromkeys(_own_files(module, set())) if module else {}
     code = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
     return Description(inspect.Signature(list(bare)), code)
+
+
+def describe_named(name: str, modules: dict[str, ModuleType]) -> Description:
+    """Of a function, or a dict of environments."""
+    found = find_function(name, modules, dict)
+    if not is_given(name):
+        return describe(found, modules[name.rpartition(":")[0]])
+    own = tuple(found.items()) if isinstance(found, dict) else found
+    return Description(describe(found).signature, [code_digest(own)])
 
 
 def _own_files(module: ModuleType, seen: set[str]) -> Iterator[Path]:
@@ -80,6 +91,8 @@ def find_function(spec: str, modules: dict[str, ModuleType], *also: type) -> Cal
 
     A value of one of the types in `also` will do too.
     """
+    if is_given(spec):
+        return cast("Callable[..., Any]", find_given(spec))
     origin, _, name = spec.rpartition(":")
     if not origin:
         raise InputError(f"{spec} is not FILE:NAME or MODULE:NAME")

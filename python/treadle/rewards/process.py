@@ -25,7 +25,7 @@ from treadle.base.errors import InputError, naming
 from treadle.distributed import child
 from treadle.rewards.host import Host, Named, Programs
 from treadle.rewards.host_link import HostLink, serve_host
-from treadle.rewards.lookup import Description, describe, find_function
+from treadle.rewards.lookup import Description, describe_named, find_function
 from treadle.rewards.runners import Caller, Outcome
 
 _LEAVING_SECONDS = 2.0
@@ -177,10 +177,7 @@ def serve(descriptor: int, hosts: int, lifeline: int) -> None:
                 send_beside = serve_host(Host(hosted, modules), Connection(hosts))
         except InputError as error:
             return send("reply", str(error))
-        homes = (modules[name.rpartition(":")[0]] for name in names)
-        programs = hosted.all if hosted else []
-        others = [describe(print, modules[name.rpartition(":")[0]]) for name in programs]
-        send("reply", [*map(describe, functions, homes), *others])
+        send("reply", [describe_named(n, modules) for n in names + (hosted.all if hosted else [])])
         caller = Caller()
         while True:
             index, arguments, logs = pipe.recv()

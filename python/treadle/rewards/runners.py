@@ -8,9 +8,10 @@ import math
 import signal
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +70,7 @@ class Caller:
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_apart = False  # Whether that runs on a thread of its own.
 
     def call(
         self, function: Callable[..., Any], arguments: dict[str, Any], logs: list[str]
@@ -99,12 +101,35 @@ class Caller:
     def _wait(self, result: Awaitable[Any]) -> Any:
         # One loop for the whole run, since a function may keep a client that is bound to it.
         self._loop = self._loop or asyncio.new_event_loop()
+        if not self._is_apart and _is_in_a_loop():  # As in a notebook. Loops do not nest.
+            self._is_apart = True
+            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+            weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+        if self._is_apart:
+            future = asyncio.run_coroutine_threadsafe(_awaited(result), self._loop)
+            try:
+                return future.result()
+            finally:
+                future.cancel()
         task = asyncio.ensure_future(result, loop=self._loop)
         try:
             return self._loop.run_until_complete(task)
         finally:
             if task.cancel():
                 self._loop.run_until_complete(asyncio.wait([task], timeout=0.1))
+
+
+def _is_in_a_loop() -> bool:
+    with suppress(RuntimeError):
+        return bool(asyncio.get_running_loop())
+    return False
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    try:
+        return await result
+    except SystemExit as error:  # It would end the loop.
+        raise RuntimeError(f"SystemExit: {error}") from error
 
 
 class InThisProcess:

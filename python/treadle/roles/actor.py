@@ -18,16 +18,22 @@ class Actor:
     def __init__(
         self,
         model: DistributedModel,
-        trainer: Trainer,
+        trainer: Trainer | None,
         timeline: Timeline,
         stored: Callable[[], AbstractContextManager[Weights]],
         stop: Stop,
     ) -> None:
         """`stored` gives a model like this one that can be loaded in its block, and then synced."""
-        self.model, self.trainer, self.timeline, self.stored = model, trainer, timeline, stored
+        self.model, self._trainer, self.timeline, self.stored = model, trainer, timeline, stored
         self.timer, self.stop = RankTimer(model.rank_group), stop
         self.steady = threading.Lock()
         """The weights do not change while another thread holds this."""
+
+    @property
+    def trainer(self) -> Trainer:
+        """An actor that is only evaluated has none."""
+        assert self._trainer
+        return self._trainer
 
     def forward_backward(self, rows: Sequence[Any], loss: Loss, **flags: bool) -> None:
         with self.timer.span("forward_backward", ACTOR):

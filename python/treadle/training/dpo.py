@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from treadle.base.errors import InputError
 from treadle.engine import DpoLoss
 from treadle.rewards.runners import TrainerState
+from treadle.training.estimates import Part
 from treadle.training.schedule import Batch
-from treadle.training.task import Resources, StepResult, shortest, weighted_means
+from treadle.training.task import Resources, StepResult, shortest
 
 
 class Dpo:
-    metric = "loss"
+    metric, higher_is_better = "loss", False
 
     def __init__(self, given: Resources) -> None:
         assert given.reference_scores
@@ -29,10 +30,13 @@ class Dpo:
         probe = shortest(chosen for chosen, _ in pairs)
         return StepResult([update], update.tokens, metrics, probe, None)
 
-    def evaluate(self, state: TrainerState) -> dict[str, float | None]:
-        assert self._held_out
-        remaining, parts = map(self._reference.scored, self._held_out), []
-        while pairs := list(itertools.islice(remaining, self._train.batch_size)):
+    def evaluate(self, state: TrainerState, *, by_row: bool) -> Iterator[Part]:
+        held_out = self._held_out
+        assert held_out
+        size = 1 if by_row else self._train.batch_size
+        remaining = filter(held_out.length, range(len(held_out.rows)))
+        while rows := list(itertools.islice(remaining, size)):
+            pairs = [self._reference.scored(pair) for row in rows for pair in held_out.at(row)]
             stats = self._actor.evaluate(pairs, self._loss, self._train.micro_batch_tokens)
-            parts.append((len(pairs), {"loss": stats.loss} | stats.metrics))
-        return weighted_means(parts)
+            part = Part.of({"loss": stats.loss} | stats.metrics, len(pairs))
+            yield part.with_row(held_out.rows[rows[0]].columns) if by_row else part

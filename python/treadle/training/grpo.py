@@ -8,20 +8,23 @@ from typing import Any
 from treadle import engine
 from treadle.rewards.runners import TrainerState
 from treadle.training import grpo_logs, on_policy
+from treadle.training.estimates import Part
 from treadle.training.on_policy import Piece
 from treadle.training.schedule import Batch
 from treadle.training.stream import MicroBatch
-from treadle.training.task import Resources, StepResult, mean
+from treadle.training.task import Resources, StepResult
 
 _Chosen = list[tuple[MicroBatch, int]]
 """The groups that a step trains on, each by its place in its micro-batch."""
 
 
 class Grpo:
-    metric = "reward"
+    metric, higher_is_better = "reward", True
 
     def __init__(self, given: Resources) -> None:
         assert given.stream
+        assert given.stream.rewards
+        self._names = given.stream.rewards.names
         self._data, self._held_out, self._source = given.data, given.held_out, given.source
         self._actor, self._stream, self._roles = given.actor, given.stream, given.stream.roles
         self._settings = grpo = given.recipe.grpo
@@ -55,7 +58,7 @@ class Grpo:
         # Else other steps have a gap only by chance, such as after a resume or if memory is short.
         if not self._keeps_activations or self._measures_gap(step):
             metrics |= grpo_logs.gap(updates[0])
-        samples = grpo_logs.samples(self._source, batch, stats)
+        samples = grpo_logs.samples(self._source, self._names, batch, stats)
         if self._settings.dynamic_sampling:
             metrics |= {"treadle/gen_batches": len(drawn), "treadle/trained_groups": len(chosen)}
             grpo_logs.mark_trained(samples, batch, chosen)
@@ -130,10 +133,16 @@ class Grpo:
     def _measures_gap(self, step: int) -> bool:
         return step == 1 or step % self._settings.logprob_gap_every == 0
 
-    def evaluate(self, state: TrainerState) -> dict[str, float | None]:
+    def evaluate(self, state: TrainerState, *, by_row: bool) -> Iterator[Part]:
         assert self._held_out
-        stats = map(self._assign_advantages, self._stream.evaluation(self._held_out, state))
-        return {"reward": mean([x for each in stats for group in each.rewards for x in group])}
+        for batch in self._stream.evaluation(self._held_out, state):
+            lines = iter(
+                grpo_logs.samples(self._source, self._names, batch, self._assign_advantages(batch))
+            )
+            for group in (group for micro in batch for group in micro.groups):
+                own = list(itertools.islice(lines, len(group.completions)))
+                sums = grpo_logs.reward_sums(self._names, own, with_pass_at_k=by_row)
+                yield Part(sums | on_policy.completion_sums([group]), own)
 
     def _assign_advantages(self, batch: Sequence[MicroBatch]) -> engine.RewardStats:
         grpo, groups = self._settings, [group for micro in batch for group in micro.groups]

@@ -2,31 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from treadle.engine import RewardStats, StepStats
 from treadle.model.source import Source
 from treadle.recipe.sections import GrpoSettings
+from treadle.telemetry.names import METRICS, apart
 from treadle.training import on_policy
+from treadle.training.estimates import pass_at, sum_of
 from treadle.training.stream import MicroBatch, RolloutStream
 from treadle.training.task import mean
-
-# docs/metrics.md lists them. A later release adds names only under these prefixes.
-_OWN_PREFIXES = (
-    *("treadle/", "perf/", "rewards/", "completions/", "clip_ratio/", "logprob_gap/"),
-    *("staleness/", "eval_", "initial_eval_", "step_"),
-)
-_OWN_METRICS = {
-    *("step", "epoch", "loss", "grad_norm", "learning_rate", "num_tokens", "skipped", "restarts"),
-    *("mtp_loss", "indexer_loss", "balance_loss", "reward", "reward_std", "entropy", "kl"),
-    *("frac_reward_zero_std", "tools/call_frequency", "tools/failure_frequency"),
-}
-
-
-def _apart(name: str, taken: Container[str]) -> str:
-    """A reward function's name for something, where it neither hides nor poses as the run's."""
-    return f"logged/{name}" if name in taken or name.startswith(_OWN_PREFIXES) else name
 
 
 def scores_by_function(batch: Sequence[MicroBatch]) -> list[list[float | None]]:
@@ -44,10 +30,13 @@ def metrics(
     logged: dict[str, list[float]] = defaultdict(list)
     for micro in batch:
         for name, values in micro.scores.result().metrics.items():
-            logged[_apart(name, _OWN_METRICS)] += values
+            logged[apart(name, METRICS)] += values
     result: dict[str, Any] = {name: mean(values) for name, values in logged.items()}
+    rewards = [reward for group in stats.rewards for reward in group if reward is not None]
     result |= {
         "reward": stats.mean,
+        "treadle/reward_min": min(rewards, default=None),
+        "treadle/reward_max": max(rewards, default=None),
         "reward_std": stats.std,
         "frac_reward_zero_std": stats.zero_std_share,
         "clip_ratio/region_mean": mean([update.clip_ratio for update in updates]),
@@ -75,7 +64,7 @@ def gap(update: StepStats) -> dict[str, Any]:
 
 
 def samples(
-    source: Source, batch: Sequence[MicroBatch], stats: RewardStats
+    source: Source, names: Sequence[str], batch: Sequence[MicroBatch], stats: RewardStats
 ) -> list[dict[str, Any]]:
     lines, rewards = [], itertools.chain(*stats.rewards)
     for micro in batch:
@@ -83,6 +72,9 @@ def samples(
         completions = (completion for group in micro.groups for completion in group.completions)
         for line, completion in zip(own, completions, strict=True):
             line |= {"reward": next(rewards), "advantage": completion.advantage}
+        for name, scores in zip(names, micro.scores.result().values, strict=True):
+            for line, score in zip(own, scores, strict=True):
+                line[f"rewards/{name}"] = score
         for line, episode in zip(own, micro.episodes, strict=False):
             line |= {
                 "prompt": episode.prompt,
@@ -92,11 +84,26 @@ def samples(
                 "treadle/paths": [{"ids": p.ids, "logprobs": p.logprobs} for p in episode.paths()],
             }
         for column, values in micro.scores.result().extras.items():
-            name = _apart(column, {"step", *own[0]})
+            name = apart(column, {"step", *own[0]})
             for line, value in zip(own, values, strict=True):
                 line[name] = value
         lines += own
     return lines
+
+
+def reward_sums(
+    names: Sequence[str], group: Sequence[dict[str, Any]], *, with_pass_at_k: bool
+) -> dict[str, tuple[float, float]]:
+    """Of one group's samples. k takes the powers of two, and the group's size."""
+    sums, size = {"reward": sum_of([line["reward"] for line in group])}, len(group)
+    for name in names:
+        scores = [line[f"rewards/{name}"] for line in group]
+        sums[f"rewards/{name}/mean"] = sum_of(scores)
+        for k in (
+            sorted({size, *(2**i for i in range(size.bit_length()))}) if with_pass_at_k else ()
+        ):
+            sums[f"rewards/{name}/pass@{k}"] = pass_at(k, scores)
+    return sums
 
 
 def mark_trained(

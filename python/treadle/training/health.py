@@ -27,7 +27,7 @@ class IdleError(InputError):
 class Health:
     def __init__(self, *, has_learned: bool) -> None:
         self.has_learned = has_learned
-        """Whether any step has had something to learn from."""
+        """Whether any step has had something to learn from. The loop keeps it up to date."""
         self._not_finite = self._idle = 0
         self._probe: Example | None = None
         self._first_loss: float | None = None
@@ -52,7 +52,6 @@ class Health:
             self._last_loss = metrics["loss"]
             self._first_loss = self._first_loss or self._last_loss
         self._idle = self._idle + 1 if result.idle else 0
-        self.has_learned |= not result.idle
         self._probe = result.probe or self._probe
         if self._idle >= _MOST_IDLE or (is_last and not self.has_learned):
             raise IdleError(

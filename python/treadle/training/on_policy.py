@@ -9,7 +9,9 @@ from treadle.engine import Example, Group, StepStats
 from treadle.model.source import Source
 from treadle.recipe.roles import ACTOR
 from treadle.roles.actor import Actor
+from treadle.telemetry.names import ROW
 from treadle.telemetry.report.logs import Record
+from treadle.training.estimates import sum_of
 from treadle.training.stream import MicroBatch, RolloutStream
 from treadle.training.task import StepResult, mean
 
@@ -68,12 +70,17 @@ def update(
 def metrics(
     stream: RolloutStream, batch: Sequence[MicroBatch], updates: Sequence[StepStats]
 ) -> Record:
-    completions = [c for micro in batch for group in micro.groups for c in group.completions]
+    sums = completion_sums([group for micro in batch for group in micro.groups])
+    means = {name: own / count for name, (own, count) in sums.items()}
+    return {"entropy": mean([each.entropy for each in updates])} | means | stream.metrics(batch)
+
+
+def completion_sums(groups: Sequence[Group]) -> dict[str, tuple[float, float]]:
+    completions = [completion for group in groups for completion in group.completions]
     return {
-        "entropy": mean([each.entropy for each in updates]),
-        "completions/mean_length": mean([len(c.ids) - c.mask.count(0) for c in completions]),
-        "completions/clipped_ratio": mean([c.finish_reason == "length" for c in completions]),
-    } | stream.metrics(batch)
+        "completions/mean_length": sum_of([len(c.ids) - c.mask.count(0) for c in completions]),
+        "completions/clipped_ratio": sum_of([c.finish_reason == "length" for c in completions]),
+    }
 
 
 def samples(source: Source, batch: Sequence[MicroBatch]) -> list[Record]:
@@ -86,6 +93,7 @@ def samples(source: Source, batch: Sequence[MicroBatch]) -> list[Record]:
             "logprobs": completion.logprobs,
             "finish_reason": completion.finish_reason,
             "weight_version": group.weight_version,
+            ROW: prompt.row.columns,
         }
         for micro in batch
         for prompt, group in zip(micro.prompts, micro.groups, strict=True)

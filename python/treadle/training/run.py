@@ -1,6 +1,7 @@
 """Gives a task what it needs, and takes it through the steps that its run has left."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -16,13 +17,12 @@ from treadle.distributed.group import RankGroup
 from treadle.model.digest import digest_of
 from treadle.model.distributed import DistributedModel, Trainer
 from treadle.model.source import Source
-from treadle.plan.fit import check_memory, keep_bytes
+from treadle.plan.fit import fit_memory, keep_bytes
 from treadle.plan.request import Lengths
 from treadle.recipe.schema import Recipe
 from treadle.rewards.calls import Rewards
 from treadle.roles.actor import Actor
 from treadle.roles.launch import Pools
-from treadle.roles.placed import PlacedRoles
 from treadle.telemetry.logs import RunLogs, logged_metrics
 from treadle.telemetry.report.logs import Record
 from treadle.training.distill import Distill
@@ -33,7 +33,7 @@ from treadle.training.loop import Loop
 from treadle.training.reference_scores import ReferenceScores
 from treadle.training.schedule import Schedule
 from treadle.training.sft import Sft
-from treadle.training.stream import RolloutStream, open_player
+from treadle.training.stream import open_player, open_stream
 from treadle.training.task import Resources, Task
 
 TASKS: dict[str, type[Task]] = {"sft": Sft, "grpo": Grpo, "dpo": Dpo, "distill": Distill}
@@ -48,8 +48,12 @@ class Run:
         rows: Rows,
         held_out: Rows | None,
         rank_group: RankGroup,
+        open_keys: list[str],
     ) -> None:
-        """Checks the rows, the rewards and the memory. It reads no weight, and writes nothing."""
+        """Checks the rows, the rewards and the memory. It reads no weight, and writes nothing.
+
+        It may change the recipe's `open_keys`, so that the run fits.
+        """
         self._recipe, self._source, self._rank_group = recipe, source, rank_group
         self._output, self._task, needs = Path(recipe.output), TASKS[recipe.task], recipe.needs
         self.data = data = open_dataset(recipe, rows, source, teacher)
@@ -64,11 +68,18 @@ class Run:
             rank_group.expect(*data.typical_group(n, max_tokens))
         else:
             rank_group.expect(data.typical_length, data.target_share)
-        free = check_memory(recipe, source, Lengths(data.lengths, data.target_share), teacher)
+        lengths = Lengths(data.lengths, data.target_share)
+        free = fit_memory(recipe, source, lengths, teacher, open_keys)
         self._keep_bytes = keep_bytes(recipe, source, free)
 
-    def finish(self, history: History, pools: Pools, stop: Stop) -> Path | None:
-        """Returns the last checkpoint, or None if the run was stopped."""
+    def finish(
+        self,
+        history: History,
+        pools: Pools,
+        callbacks: Sequence[Callable[[Record], object]],
+        stop: Stop,
+    ) -> Path | None:
+        """Returns the checkpoint that makes the model, or None if the run was stopped."""
         recipe, code = self._recipe, self._rewards.digest if self._rewards else None
         checkpointer = Checkpointer(recipe, history, self._source, self.data, self._teacher, code)
         state, retention = checkpointer.state, checkpointer.retention
@@ -80,15 +91,20 @@ class Run:
             if "model.export_dtype" in checkpointer.changes:
                 history.record(recipe, state.step, checkpointer.changes, code)
             note(f"{self._output} is already at step {state.step}; nothing is left to train")
-            RunLogs(self._output, state.step).write_report()  # A kill may have followed the save.
-            return retention.newest
+            with closing(RunLogs(recipe, state.step)) as logs:  # A kill may have followed the save.
+                logs.write_report()
+            return checkpointer.final()
 
+        if self._source.has_adapters:
+            self._prepare_base(resumes=retention.newest is not None)
         scores = self._score_ahead(checkpointer, schedule) if recipe.needs.scores_ahead else None
         model, trainer = self._load(checkpointer)
         with checkpointer.recording_settings(), ExitStack() as stack:
-            logs = RunLogs(self._output, state.step)
+            logs = stack.enter_context(closing(RunLogs(recipe, state.step)))
             actor = Actor(model, trainer, logs.timeline, checkpointer.stored_weights, stop)
-            stream = self._open_stream(actor, pools, stack)
+            stream = open_stream(
+                recipe, self._source, self._teacher, self._rewards, actor, pools, stack
+            )
             given = Resources(
                 recipe,
                 self._source,
@@ -102,14 +118,15 @@ class Run:
             )
             stop.defer(model.shared.local.cancel)
             try:
-                Loop(given, self._task(given), checkpointer, logs).run(unevaluated)
+                Loop(given, self._task(given), checkpointer, logs, callbacks).run(unevaluated)
             except DivergedError as error:
                 kept = f". The run resumes from step {retention.step}" * bool(retention.step)
                 raise InputError(f"{error}{kept}") from None
         stop.cancel = None
         self.data.report()
         if not stop.requested:
-            return retention.newest
+            logs.conclude()
+            return checkpointer.final()
         steps = schedule.steps
         note(f"stopped after step {state.step} of {steps}; the same command resumes the run")
         return None
@@ -120,16 +137,6 @@ class Run:
             return None
         metrics = logged_metrics(self._output, step)
         return None if not metrics or f"eval_{self._task.metric}" in metrics else metrics
-
-    def _open_stream(self, actor: Actor, pools: Pools, stack: ExitStack) -> RolloutStream | None:
-        if not self._recipe.needs.sampler:
-            return None
-        if self._rewards:
-            stack.enter_context(closing(self._rewards))
-        roles = PlacedRoles(self._recipe, self._source, self._teacher, actor, pools)
-        stack.enter_context(roles)
-        player = open_player(self._recipe, self._source, self._rewards, stack)
-        return RolloutStream(self._recipe, self._source, self._rewards, roles, actor, player)
 
     def _score_ahead(self, checkpointer: Checkpointer, schedule: Schedule) -> ReferenceScores:
         """Of the pairs that the remaining steps and the evaluations take."""
@@ -160,8 +167,6 @@ class Run:
     def _load(self, checkpointer: Checkpointer) -> tuple[DistributedModel, Trainer]:
         settings, optimizer = self._recipe.train, self._recipe.optimizer
         newest = checkpointer.retention.newest
-        if self._source.has_adapters:
-            self._prepare_base(resumes=newest is not None)
         with checkpointer.stored_weights() as weights:
             model = DistributedModel(self._rank_group, weights)
         trainer = model.make_trainer(

@@ -31,6 +31,7 @@ class Schedule:
         """It follows `state` as the run goes on."""
         self._recipe, self._state = recipe, state
         self._order, self._rows = data.order(recipe), len(data.rows)
+        self._epoch = data.rows.mixture.length
         if not self.steps:
             raise InputError(f"train.epochs={recipe.train.epochs} takes only rows that are dropped")
         if self.steps < state.step:
@@ -48,13 +49,18 @@ class Schedule:
 
     @property
     def is_done(self) -> bool:
-        return self._state.step >= self.steps
+        return self._state.step >= self.steps or self.stops_early
+
+    @property
+    def stops_early(self) -> bool:
+        best, patience = self._state.best, self._recipe.train.early_stopping_patience
+        return bool(best and patience and best.evaluations_since >= patience)
 
     def is_due(self, every: int) -> bool:
         return self.is_done or (every > 0 and self._state.step % every == 0)
 
     def trainer_state(self, step: int, position: int) -> TrainerState:
-        return TrainerState(step, self.steps, position / self._rows)
+        return TrainerState(step, self.steps, position / self._epoch)
 
     def batches(self) -> Iterator[Batch]:
         """Those that are left."""
@@ -68,7 +74,7 @@ class Schedule:
     def rows_left(self) -> Iterator[int]:
         """Each of those that the remaining steps take, once."""
         seen, position = bytearray(self._rows), self._state.position
-        end = position + 2 * self._rows  # A whole epoch lies before that.
+        end = position + 3 * self._epoch  # A whole epoch lies before that.
         for _ in range(self._state.step, self._recipe.train.steps or end):
             rows, position = self._order.batch(position)
             for row in rows:

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 from treadle.base.errors import InputError
 from treadle.engine import Example, SftLoss
 from treadle.rewards.runners import TrainerState
+from treadle.training.estimates import Part
 from treadle.training.schedule import Batch
-from treadle.training.task import Resources, StepResult, shortest, weighted_means
+from treadle.training.task import Resources, StepResult, shortest
 
 
 class Sft:
-    metric = "loss"
+    metric, higher_is_better = "loss", False
 
     def __init__(self, given: Resources) -> None:
         self._data, self._held_out, self._actor = given.data, given.held_out, given.actor
@@ -25,14 +26,21 @@ class Sft:
         self._actor.forward_backward(examples, SftLoss(), last=True)
         update, probe = self._actor.optim_step(lr), shortest(examples)
         idle = None if probe else "the labels of their rows mask every token"
-        metrics = {"step_target_tokens": update.target_tokens}
+        metrics = update.metrics | {"step_target_tokens": update.target_tokens}
         return StepResult([update], update.tokens, metrics, probe, idle)
 
-    def evaluate(self, state: TrainerState) -> dict[str, float | None]:
-        assert self._held_out
-        runs = _runs(self._held_out, max(self._step_tokens, self._budget))
-        parts = (self._actor.evaluate(examples, SftLoss(), self._budget) for examples in runs)
-        return weighted_means((stats.target_tokens, {"loss": stats.loss}) for stats in parts)
+    def evaluate(self, state: TrainerState, *, by_row: bool) -> Iterator[Part]:
+        held_out = self._held_out
+        assert held_out
+        if not by_row:
+            yield from map(self._measure, _runs(held_out, max(self._step_tokens, self._budget)))
+            return
+        for index in filter(held_out.length, range(len(held_out.rows))):
+            yield self._measure(held_out.at(index)).with_row(held_out.rows[index].columns)
+
+    def _measure(self, examples: list[Example]) -> Part:
+        stats = self._actor.evaluate(examples, SftLoss(), self._budget)
+        return Part.of({"loss": stats.loss} | stats.metrics, stats.target_tokens)
 
 
 def _runs(examples: Iterable[Example], tokens: int) -> Iterator[list[Example]]:

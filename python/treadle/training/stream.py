@@ -21,6 +21,7 @@ from treadle.recipe.schema import Recipe
 from treadle.rewards.calls import Rewards, Scores
 from treadle.rewards.runners import TrainerState
 from treadle.roles.actor import Actor
+from treadle.roles.launch import Pools
 from treadle.roles.placed import JobId, PlacedRoles
 from treadle.roles.sampling import sampler_options, sampling_options
 from treadle.telemetry.timeline import REWARD
@@ -252,3 +253,21 @@ def open_player(
     from treadle.agents.player import Player  # Only such a run needs to load a server.
 
     return stack.enter_context(closing(Player(recipe.grpo, source, rewards.process)))
+
+
+def open_stream(
+    recipe: Recipe,
+    source: Source,
+    teacher: Source | None,
+    rewards: Rewards | None,
+    actor: Actor,
+    pools: Pools,
+    stack: ExitStack,
+) -> RolloutStream | None:
+    if not recipe.needs.sampler:
+        return None
+    if rewards:
+        stack.enter_context(closing(rewards))
+    roles = stack.enter_context(PlacedRoles(recipe, source, teacher, actor, pools))
+    player = open_player(recipe, source, rewards, stack)
+    return RolloutStream(recipe, source, rewards, roles, actor, player)

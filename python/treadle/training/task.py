@@ -1,6 +1,5 @@
 """What a task is given, and what the loop asks of it. recipe/tasks.py says what each needs."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -13,6 +12,7 @@ from treadle.model.source import Source
 from treadle.recipe.schema import Recipe
 from treadle.rewards.runners import TrainerState
 from treadle.roles.actor import Actor
+from treadle.training.estimates import Part
 from treadle.training.reference_scores import ReferenceScores
 from treadle.training.schedule import Batch, Schedule
 from treadle.training.stream import RolloutStream
@@ -49,13 +49,18 @@ class StepResult:
 class Task(Protocol):
     metric: str
     """The one that progress shows. An evaluation's is this name after eval_."""
+    higher_is_better: bool
 
     def __init__(self, given: Resources) -> None: ...
     def step(self, batches: Iterator[Batch], lr: float) -> StepResult:
         """Trains on the first of the run's remaining `batches`, and may begin on the next."""
 
-    def evaluate(self, state: TrainerState) -> dict[str, float | None]:
-        """The means on data.eval_path, `metric` among them. A stop ends it within about a step."""
+    def evaluate(self, state: TrainerState, *, by_row: bool) -> Iterator[Part]:
+        """Goes through the held-out rows. `metric` is among the figures.
+
+        With `by_row` each row is a part, with a sample, and there may be more figures. A stop ends
+        it within about a step.
+        """
 
 
 def mean(values: Sequence[float | None]) -> float | None:
@@ -68,14 +73,3 @@ def shortest(examples: Iterable[Example]) -> Example | None:
     """Of those that have a target."""
     by_length = sorted(examples, key=lambda example: len(example.ids))
     return next((each for each in by_length if {*each.labels[1:]} - {IGNORE}), None)
-
-
-def weighted_means(parts: Iterable[tuple[float, dict[str, float]]]) -> dict[str, float | None]:
-    """Of some figures for each part of an evaluation, which counts by its weight."""
-    sums: dict[str, float] = defaultdict(float)
-    total = 0.0
-    for weight, figures in parts:
-        total += weight
-        for name, value in figures.items():
-            sums[name] += weight * value
-    return {name: value / total if total else None for name, value in sums.items()}

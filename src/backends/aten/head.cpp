@@ -6,6 +6,7 @@
 
 #include "backends/aten/products.h"
 #include "backends/divergence.h"
+#include "backends/head_chunks.h"
 #include "backends/reference/indices.h"
 
 namespace treadle {
@@ -42,12 +43,14 @@ void logprob_head(const KernelCall& c) {
                cap = c.op<ops::LogProbHead>().soft_cap;
   const Tensor &h = c.in[0], &logprobs = c.output(0).zero_(), &lse = c.output(1);
   const Tensor kept = c.out[2].wanted ? c.output(2) : lse.narrow(0, 0, 0);
+  if (c.out[3].wanted) c.output(3);
   for_each_chunk(c, c.in, [&](const Chunk& chunk) {
     const Tensor logits = chunk.is_in(kept)
                               ? chunk.rows_of(kept)
                               : c.arena.allocate({chunk.rows, c.in[1].size(0)}, lse.scalar_type());
     write_product(logits, chunk.rows_of(h), c.in[1].t());
     if (cap != 0) logits.div_(cap).tanh_().mul_(cap);
+    note_best(c, chunk.first, logits);
     const Tensor z = over_temperature(logits, temperature), all = z.log_softmax(1);
     logprobs.add_(at::where(chunk.holds, all.take(chunk.places), 0));
     chunk.rows_of(lse).copy_(z.select(1, 0) - all.select(1, 0));

@@ -10,18 +10,33 @@ namespace {
 
 // Their references move data, round once, are widened by an fp32 operand, or only call other
 // kernels.
-const std::set<std::string_view> kTakeAnyDtype = {"add",           "cache_write",
-                                                  "combine",       "concat",
-                                                  "fill",          "gather",
-                                                  "join_columns",  "keys",
-                                                  "on_first_rank", "place_rows",
-                                                  "resize",        "rope",
-                                                  "scale",         "split",
-                                                  "stop_gradient", "take_rows",
-                                                  "view",          "add_norm",
-                                                  "gated_halves",  "gated_halves_grad",
-                                                  "norm_grad_add", "rope_cache_write",
-                                                  "multiply",      "grouped_bias"};
+const std::set<std::string_view> kTakeAnyDtype = {"add",
+                                                  "cache_write",
+                                                  "combine",
+                                                  "concat",
+                                                  "fill",
+                                                  "gather",
+                                                  "join_columns",
+                                                  "keys",
+                                                  "on_first_rank",
+                                                  "place_rows",
+                                                  "resize",
+                                                  "rope",
+                                                  "scale",
+                                                  "split",
+                                                  "stop_gradient",
+                                                  "take_rows",
+                                                  "view",
+                                                  "add_norm",
+                                                  "gated_halves",
+                                                  "gated_halves_grad",
+                                                  "norm_grad_add",
+                                                  "rope_cache_write",
+                                                  "multiply",
+                                                  "grouped_bias",
+                                                  "unpack",
+                                                  "replace_rows",
+                                                  "replace_rows_grad"};
 
 }  // namespace
 

@@ -44,6 +44,7 @@ void logprob_head(const KernelCall& c) {
   const float inverse = inverse_of(op.temperature);
   float *logprobs = floats(c.output(0)), *lse = floats(c.output(1));
   if (c.out[2].wanted) c.output(2);
+  if (c.out[3].wanted) c.output(3);
 
   std::vector<float> entropy(op.chunk_rows);
   for (const HeadChunk& chunk : head_chunks(h.size(0), op.chunk_rows, c.in[2])) {
@@ -52,6 +53,7 @@ void logprob_head(const KernelCall& c) {
                               : c.arena.allocate({chunk.rows, w.rows}, at::kFloat);
     float* logits = floats(buffer);
     fill_logits(c, kForward, chunk, logits);
+    note_best(c, chunk.first_row, buffer);
     cpu.softmax_stats(logits, chunk.rows, w.rows, inverse, lse + chunk.first_row, entropy.data());
     for (int64_t t = chunk.first_target; t < chunk.first_target + chunk.targets; ++t) {
       const float* row = logits + (rows[t] - chunk.first_row) * w.rows;

@@ -13,7 +13,8 @@ inline const float* optional_input(const KernelCall& c, size_t index) {
 }
 
 inline cpu::Matrix matrix(const Tensor& w) {
-  return {w.data_ptr(), w.scalar_type() == at::kBFloat16, w.size(-2), w.size(-1)};
+  const DType dtype = dtype_of(w);
+  return {w.data_ptr(), dtype, w.size(-2), elements_in(dtype, w.size(-1))};
 }
 
 // Whether one pass over so many elements takes longer than waking the other threads.

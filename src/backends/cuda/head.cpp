@@ -4,6 +4,7 @@
 
 #include "backends/aten/products.h"
 #include "backends/cuda/launcher.h"
+#include "backends/head_chunks.h"
 
 namespace treadle::cuda_ops {
 namespace {
@@ -44,11 +45,13 @@ bool logprob_head(const KernelCall& c, Launcher& l) {
   const Head head(c, 0);
   float *logprobs = floats(c.output(0)), *lse = floats(c.output(1));
   const int64_t kept_rows = c.out[2].wanted ? c.output(2).size(0) : 0;
+  if (c.out[3].wanted) c.output(3);
   head.for_each_chunk([&](int64_t first, const Tensor& h) {
     const Tensor logits = first + h.size(0) <= kept_rows ? c.output(2).narrow(0, first, h.size(0))
                                                          : head.room_for(h, c.out[2].dtype);
     aten::write_product(logits, h, c.in[1].t());
     l.kernels.logprobs(l, head.chunk(first, logits), logprobs, lse);
+    note_best(c, first, logits);
   });
   return true;
 }

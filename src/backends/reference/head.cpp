@@ -19,6 +19,7 @@ void logprob_head(const KernelCall& c) {
   const auto& op = c.op<ops::LogProbHead>();
   const Tensor &h = c.in[0], w = c.in[1].type_as(h);
   const Tensor &logprobs = c.output(0), &lse = c.output(1), &kept = c.output(2);
+  if (c.out[3].wanted) c.output(3);
   for (const HeadChunk& chunk : head_chunks(h.size(0), op.chunk_rows, c.in[2])) {
     const Tensor logits = soft_capped(chunk.rows_of(h).mm(w.t()), op.soft_cap);
     const Tensor z = logits / op.temperature;
@@ -27,6 +28,7 @@ void logprob_head(const KernelCall& c) {
         at::where(chunk.targets_of(c.in[3]) < 0, 0, z.log_softmax(1).take(places)));
     chunk.rows_of(lse).copy_(z.logsumexp(1));
     if (c.out[2].wanted && chunk.is_in(kept)) chunk.rows_of(kept).copy_(logits);
+    note_best(c, chunk.first_row, logits);
   }
 }
 
@@ -48,6 +50,15 @@ void logprob_head_grad(const KernelCall& c) {
     chunk.rows_of(dh).copy_(dlogits.mm(w));
     dw.addmm_(dlogits.t(), chunk.rows_of(h));
   }
+}
+
+void is_likeliest(const KernelCall& c) {
+  const auto& op = c.op<ops::IsLikeliest>();
+  const Tensor best =
+      c.in[0].view({op.shares, c.in[0].size(0) / op.shares, 2}).index_select(1, c.in[1]);
+  const Tensor share = best.select(2, 0).argmax(0, /*keepdim=*/true);
+  const Tensor first_id = (share * op.vocab).floor_divide(op.shares);
+  c.set(0, (best.select(2, 1).gather(0, share).to(at::kLong) + first_id).eq(c.in[2]));
 }
 
 void sample(const KernelCall& c) {
@@ -87,6 +98,7 @@ constexpr HeadProducts kReferenceProducts{
 void add_reference_head_kernels(KernelTable& table) {
   table.insert({{"logprob_head", logprob_head},
                 {"logprob_head_grad", logprob_head_grad},
+                {"is_likeliest", is_likeliest},
                 {"sample", sample},
                 {"top_tokens", top_tokens}});
   add_divergence_kernels<kReferenceProducts>(table);

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "models/heads.h"
 #include "models/lora.h"
+#include "models/quantize.h"
 #include "plan/search.h"
 
 namespace treadle::bindings {
@@ -31,6 +32,10 @@ ModelDefinition read_model(const py::dict& model, bool with_adapters, bool with_
   };
   options.matrix_dtype = dtype("dtype");
   options.activation_dtype = dtype("activation_dtype");
+  options.products_read_packed = get<bool>(model, "products_read_packed");
+  if (!model["quantize"].is_none())
+    options.quantize =
+        get<std::string>(model, "quantize") == "nf4" ? Quantize::nf4 : Quantize::as_stored;
   if (with_losses) {
     options.auxiliary = {
         get<double>(model, "mtp_loss_weight"), get<double>(model, "indexer_loss_weight"),
@@ -44,8 +49,13 @@ ModelDefinition read_model(const py::dict& model, bool with_adapters, bool with_
     LoraOptions lora;
     read(model["lora"], "rank", lora.rank);
     read(model["lora"], "targets", lora.targets);
-    add_adapters(definition, choose_adapters(definition, lora));
+    read(model["lora"], "modules_to_save", lora.modules_to_save);
+    add_adapters(definition, choose_adapters(definition, lora),
+                 choose_saved(definition, lora.modules_to_save,
+                              get<std::vector<int32_t>>(model, "trained_tokens")));
   }
+  // The model's FLOPs are counted without adapters, and as if every weight trained.
+  if (with_adapters) pack_weights(definition, options, stated_formats(definition));
   return definition;
 }
 
@@ -56,6 +66,7 @@ Parallel read_parallel(const py::dict& from) {
                     parse_schedule(get<std::string>(from, "schedule"))};
   read(from, "layout", parallel.layout);
   read(from, "simplify", parallel.simplify);
+  read(from, "fsdp", parallel.fsdp);
   return parallel;
 }
 
@@ -90,7 +101,7 @@ Hardware read_hardware(const py::dict& from) {
 
 SamplingJob read_sampling(const py::dict& from) {
   SamplingJob sampling{get<bool>(from, "has_reference")};
-  if (!from["teacher"].is_none()) sampling.teacher = read_model(from["teacher"], false, false);
+  if (!from["teacher"].is_none()) sampling.teacher = read_model(from["teacher"], true, false);
   read(from, "mini_batches", sampling.mini_batches);
   read(from, "iterations", sampling.iterations);
   read(from, "cache_bytes", sampling.waves.cache_bytes);
@@ -191,6 +202,7 @@ py::list search(const py::dict& request, int ranks, int count) {
   for (const Candidate& candidate : search_layouts(job, ranks, count)) {
     const py::dict result = write_plan(candidate.plan, job.hardware);
     result["recompute"] = candidate.recompute == Recompute::full ? "full" : "none";
+    result["fsdp"] = candidate.parallel.fsdp;
     found.append(result);
   }
   return found;

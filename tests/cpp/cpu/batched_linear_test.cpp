@@ -103,9 +103,9 @@ TEST_P(CpuKernels, GroupedLinearAndItsGradientsMatchDoubles) {
           {offsets[e + 1] - offsets[e], offsets[e] * out, offsets[e] * in, e * out * in});
     }
     const Results<Floats> r =
-        by_group(kernels(), inputs, {inputs.w.data(), false, out, in}, offsets);
+        by_group(kernels(), inputs, {inputs.w.data(), DType::f32, out, in}, offsets);
     expect_matches_doubles(batch, inputs, r);
-    expect_same_bits(by_group(kernels(), inputs, {bf16.data(), true, out, in}, offsets), r);
+    expect_same_bits(by_group(kernels(), inputs, {bf16.data(), DType::bf16, out, in}, offsets), r);
   }
 }
 
@@ -113,7 +113,7 @@ TEST_P(CpuKernels, GroupedLinearGivesARowWhatItGetsAlone) {
   const int64_t out = 70, in = 90;
   const std::vector<int32_t> offsets = {0, 3, 3, 120, 121, 140, 170, 190};
   const Results<Floats> inputs{normal(190 * out), normal(190 * in), normal(7 * out * in)};
-  const Matrix w{inputs.w.data(), false, out, in};
+  const Matrix w{inputs.w.data(), DType::f32, out, in};
   Floats alone = unwritten(190 * out);
   for (int32_t t = 0; t < 190; ++t) {
     std::vector<int32_t> own;
@@ -130,7 +130,7 @@ TEST_P(CpuKernels, GroupedLinearGivesARowWhatItGetsAlone) {
 TEST_P(CpuKernels, AnEmptyGroupKeepsItsGradient) {
   const Results<Floats> inputs{{2}, {3}, {-0.0f, 1, -0.0f}};
   const Results<Floats> r =
-      by_group(kernels(), inputs, {inputs.w.data(), false, 1, 1}, {0, 0, 1, 1});
+      by_group(kernels(), inputs, {inputs.w.data(), DType::f32, 1, 1}, {0, 0, 1, 1});
   EXPECT_TRUE(same_bits(r.w, {-0.0f, 7, -0.0f}));
 }
 
@@ -168,17 +168,17 @@ TEST_P(CpuKernels, HeadLinearAndItsGradientMatchDoubles) {
           {m, h * blocks.rows, h * columns, (h * run + blocks.first_row) * columns});
     }
     const Results<Floats> r =
-        by_head(kernels(), inputs, m, {inputs.w.data(), false, all_rows, columns}, blocks);
+        by_head(kernels(), inputs, m, {inputs.w.data(), DType::f32, all_rows, columns}, blocks);
     expect_matches_doubles(batch, inputs, r);
-    expect_same_bits(by_head(kernels(), inputs, m, {bf16.data(), true, all_rows, columns}, blocks),
-                     r);
+    expect_same_bits(
+        by_head(kernels(), inputs, m, {bf16.data(), DType::bf16, all_rows, columns}, blocks), r);
   }
 }
 
 TEST_P(CpuKernels, HeadLinearGivesARowWhatItGetsAlone) {
   for (const auto& [m, run, columns, blocks] : head_cases(random_)) {
     const Floats weights = normal(blocks.heads * run * columns);
-    const Matrix w{weights.data(), false, blocks.heads * run, columns};
+    const Matrix w{weights.data(), DType::f32, blocks.heads * run, columns};
     for (const bool transposed : {false, true}) {
       const int64_t in = blocks.heads * (transposed ? blocks.rows : columns);
       const int64_t out = blocks.heads * (transposed ? columns : blocks.rows);

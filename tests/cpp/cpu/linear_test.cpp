@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "backends/cpu/kernels/blocks.h"
 #include "cpu/fixture.h"
 
 namespace treadle::cpu {
@@ -48,8 +49,8 @@ TEST_P(CpuKernels, LinearMatchesDoubles) {
         expected.push_back(sum);
       }
     }
-    const Floats y =
-        linear(kernels(), x, s.m, {w.data(), false, s.out, s.in}, has_bias ? bias.data() : nullptr);
+    const Floats y = linear(kernels(), x, s.m, {w.data(), DType::f32, s.out, s.in},
+                            has_bias ? bias.data() : nullptr);
     EXPECT_TRUE(near(y, expected, sum_tolerance(s.in))) << s;
   }
 }
@@ -64,7 +65,7 @@ TEST_P(CpuKernels, LinearInputGradMatchesDoubles) {
         for (int64_t i = 0; i < s.in; ++i) expected[t * s.in + i] += factor * w[o * s.in + i];
       }
     }
-    const Floats dx = input_grad(kernels(), dy, s.m, {w.data(), false, s.out, s.in});
+    const Floats dx = input_grad(kernels(), dy, s.m, {w.data(), DType::f32, s.out, s.in});
     EXPECT_TRUE(near(dx, expected, sum_tolerance(s.out))) << s;
   }
 }
@@ -89,7 +90,8 @@ TEST_P(CpuKernels, Bf16WeightsActAsTheirValues) {
   for (const Sizes s : test_sizes(random_)) {
     Floats w = normal(s.out * s.in);
     const std::vector<uint16_t> bits = truncate_to_bf16(w);
-    const Matrix wide{w.data(), false, s.out, s.in}, narrow{bits.data(), true, s.out, s.in};
+    const Matrix wide{w.data(), DType::f32, s.out, s.in},
+        narrow{bits.data(), DType::bf16, s.out, s.in};
     const Floats x = normal(s.m * s.in), dy = normal(s.m * s.out), bias = normal(s.out);
     EXPECT_TRUE(same_bits(linear(kernels(), x, s.m, narrow, bias.data()),
                           linear(kernels(), x, s.m, wide, bias.data())))
@@ -100,10 +102,53 @@ TEST_P(CpuKernels, Bf16WeightsActAsTheirValues) {
   }
 }
 
+// Random blocks, and their values by the layout's definition.
+template <class Format>
+std::pair<std::vector<uint8_t>, Floats> random_blocks(int64_t count, std::mt19937& random) {
+  constexpr int64_t kSize = block_size(Format::kDType);
+  std::vector<uint8_t> bytes(byte_size(Format::kDType, count));
+  Floats values;
+  for (size_t at = 0; at < bytes.size(); at += dtype_bytes(Format::kDType)) {
+    const float scale = 0.01F * static_cast<float>(1 + random() % 300);
+    bytes[at] = 120 + random() % 10;
+    if (Format::kDType == DType::nf4) std::memcpy(&bytes[at], &scale, sizeof(scale));
+    std::array<int, kSize> codes{};
+    for (int& code : codes) {
+      code = static_cast<int>(random() % 16);
+      values.push_back(Format::kValues[code] * Format::scale(&bytes[at]));
+    }
+    write_codes(&bytes[at + Format::kScaleBytes], kSize, [&](int64_t i) { return codes[i]; });
+  }
+  return {bytes, values};
+}
+
+TEST_P(CpuKernels, PackedWeightsActAsTheirValues) {
+  std::mt19937 random(7);
+  for (const int64_t m : {1, 2, 3, 4, 5, 17, 50, 130}) {
+    for (const DType dtype : {DType::nf4, DType::mxfp4}) {
+      const Sizes s{m, between(1, 150), block_size(dtype) * between(1, m < 50 ? 5 : 45)};
+      const auto [bytes, w] =
+          (dtype == DType::nf4 ? random_blocks<Nf4> : random_blocks<Mxfp4>)(s.out * s.in, random);
+      const Matrix wide{w.data(), DType::f32, s.out, s.in},
+          packed{bytes.data(), dtype, s.out, s.in};
+      const Floats x = normal(s.m * s.in), dy = normal(s.m * s.out), bias = normal(s.out);
+      Floats widened(w.size());
+      kernels().widen(packed, widened.data());
+      EXPECT_TRUE(same_bits(widened, w)) << s;
+      EXPECT_TRUE(same_bits(linear(kernels(), x, s.m, packed, bias.data()),
+                            linear(kernels(), x, s.m, wide, bias.data())))
+          << s;
+      EXPECT_TRUE(
+          same_bits(input_grad(kernels(), dy, s.m, packed), input_grad(kernels(), dy, s.m, wide)))
+          << s;
+    }
+  }
+}
+
 TEST_P(CpuKernels, LinearRowsIgnoreTheirBatch) {
-  for (const Sizes s : {Sizes{230, 101, 77}, Sizes{100, 35, 1600}}) {
+  for (const Sizes s : {Sizes{230, 101, 77}, Sizes{100, 35, 1600}, Sizes{200, 60, 2999}}) {
     const Floats x = normal(s.m * s.in), weights = normal(s.out * s.in), bias = normal(s.out);
-    const Matrix w{weights.data(), false, s.out, s.in};
+    const Matrix w{weights.data(), DType::f32, s.out, s.in};
     const Floats all = linear(kernels(), x, s.m, w, bias.data());
     for (const int32_t m : {1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 49, 65}) {
       const int64_t first = between(0, static_cast<int32_t>(s.m) - m);
@@ -116,7 +161,7 @@ TEST_P(CpuKernels, LinearRowsIgnoreTheirBatch) {
 TEST_P(CpuKernels, InputGradOfFewRowsEqualsThatOfMany) {
   const Sizes s{20, 411, 77};
   const Floats dy = normal(s.m * s.out), weights = normal(s.out * s.in);
-  const Matrix w{weights.data(), false, s.out, s.in};
+  const Matrix w{weights.data(), DType::f32, s.out, s.in};
   const Floats all = input_grad(kernels(), dy, s.m, w);
   for (const int64_t m : {1, 2, 3, 4, 5}) {
     const Floats some = input_grad(kernels(), rows_of(dy, s.out, 0, m), m, w);
@@ -128,7 +173,7 @@ TEST_P(CpuKernels, LinearKeepsNanInItsRow) {
   const Sizes s{20, 9, 11};
   Floats x = normal(s.m * s.in);
   const Floats weights = normal(s.out * s.in);
-  const Matrix w{weights.data(), false, s.out, s.in};
+  const Matrix w{weights.data(), DType::f32, s.out, s.in};
   const Floats clean = linear(kernels(), x, s.m, w, nullptr);
   x.back() = kNan;
   const Floats y = linear(kernels(), x, s.m, w, nullptr);
@@ -139,7 +184,7 @@ TEST_P(CpuKernels, LinearKeepsNanInItsRow) {
 TEST_P(CpuKernels, GemmsIgnoreTheNumberOfThreads) {
   for (const Sizes s : {Sizes{1, 1000, 700}, Sizes{210, 150, 90}}) {
     const Floats x = normal(s.m * s.in), dy = normal(s.m * s.out), weights = normal(s.out * s.in);
-    const Matrix w{weights.data(), false, s.out, s.in};
+    const Matrix w{weights.data(), DType::f32, s.out, s.in};
     expect_same_for_any_threads([&] { return linear(kernels(), x, s.m, w, nullptr); });
     expect_same_for_any_threads([&] { return input_grad(kernels(), dy, s.m, w); });
     expect_same_for_any_threads([&] {

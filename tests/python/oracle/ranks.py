@@ -23,6 +23,9 @@ from treadle.distributed.context import RankContext
 LOSSES = {"mtp_loss_weight": 0.3, "indexer_loss_weight": 0.7, "balance_loss_weight": 0.2}
 LOSSES |= {"router_bias_rate": 1e-3}
 SIX_HEADS = {"num_attention_heads": 6, "num_key_value_heads": 6}
+# Under tp=2, the rows of some matrices are still whole blocks, and those of others are not.
+WIDE = SIX_HEADS | {"hidden_size": 192, "intermediate_size": 128}
+QLORA = {"lora": _engine.Lora(rank=3), "quantize": "nf4"}
 # By name: the family, changes to its config, and how it is tuned.
 MODELS = {
     "dense": ("qwen3", SIX_HEADS | {"num_attention_heads": 12, "num_hidden_layers": 5}, {}),
@@ -30,6 +33,8 @@ MODELS = {
     "glm-lora": ("glm", SIX_HEADS, {"lora": _engine.Lora(rank=3)}),
     "dense-lora": ("llama-biased", {}, {"lora": _engine.Lora(rank=3)}),
     **{name: (name, {}, {}) for name in ("llama", "llama-biased", "qwen2", "gpt2", "qwen3-moe")},
+    "dense-nf4": ("qwen3", WIDE, QLORA),
+    "glm-nf4": ("glm", WIDE | {"moe_intermediate_size": 64, "kv_lora_rank": 64}, QLORA),
     "deepseek": ("deepseek-lite", SIX_HEADS, {}),
     **{
         name: (name, {}, {})

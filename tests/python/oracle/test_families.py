@@ -18,6 +18,7 @@ from tiny_models import (
     assert_same_gradients,
     assert_scores_match,
     edit,
+    export,
     gradients,
     load,
     make_pair,
@@ -97,7 +98,7 @@ def test_a_wrapper_trains_its_text_model_and_keeps_the_rest(model_type, tmp_path
     assert_identical(tensors_in(tmp_path / "same"), before := tensors_in(source))
 
     step(model).save_state(tmp_path / "state")
-    _engine.export_checkpoint(tmp_path / "state", out := tmp_path / "out")
+    export(tmp_path / "state", out := tmp_path / "out")
     assert json.loads((out / "config.json").read_text()) == json.loads(
         (source / "config.json").read_text()
     )

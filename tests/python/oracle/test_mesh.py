@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from ranks import Case, check_training, layout_of, rows_of, train
-from tiny_models import assert_identical, edit, gradients, random_ids, tensors_in
+from tiny_models import assert_identical, edit, export, gradients, random_ids, tensors_in
 from treadle import _engine
 
 # The second step leaves some replicas without a row.
@@ -295,7 +295,7 @@ def test_a_checkpoint_is_the_same_under_any_layout(cases, tmp_path, name, dtype)
         assert (second / file.relative_to(first)).read_bytes() == file.read_bytes()
 
     Case(first, cases(name).tuning).load().save(tmp_path / "loaded")
-    _engine.export_checkpoint(first, tmp_path / "exported")
+    export(first, tmp_path / "exported")
     assert_identical(tensors_in(tmp_path / "exported"), tensors_in(tmp_path / "loaded"))
 
 

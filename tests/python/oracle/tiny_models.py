@@ -202,6 +202,10 @@ def load(folder, **options):
     return _engine.Model.load(folder, (folder / "config.json").read_text(), **options)
 
 
+def export(folder, out, tuning=None):
+    _engine.export_model(folder, (folder / "config.json").read_text(), tuning, out)
+
+
 def make_pair(family, folder, seed=0, options=None, **changes):
     peer = make_peer(family, seed, **changes)
     peer.save_pretrained(folder)

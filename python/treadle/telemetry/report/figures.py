@@ -1,6 +1,7 @@
 """Where the lines, bars and labels of the figures go. Positions are percentages of a figure."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.telemetry.report.curves import Curve, Mean
@@ -26,11 +27,18 @@ Ticks = list[tuple[float, str]]
 
 
 @dataclass(frozen=True)
-class Chart:
-    title: str
+class Line:
+    run: int
+    """Its place among the runs shown."""
     last: float
     points: list[tuple[float, float]]
     held_out: list[tuple[float, float, str]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[Line]
     x_ticks: Ticks
     y_ticks: Ticks
 
@@ -52,21 +60,26 @@ class Lanes:
     kinds: list[str]
 
 
-def chart(title: str, curve: Curve) -> Chart | None:
-    if curve.last is None:
+def chart(title: str, curves: Sequence[Curve | None]) -> Chart | None:
+    """With a line for each run that has such a curve."""
+    drawn = [
+        (run, curve.last, curve.trained.means, curve.initial.means + curve.held_out.means)
+        for run, curve in enumerate(curves)
+        if curve and curve.last is not None
+    ]
+    if not (means := [mean for _, _, trained, held_out in drawn for mean in trained + held_out]):
         return None
-    points = [(mean.step, mean.value) for mean in curve.trained.means]
-    held_out = curve.initial.means + curve.held_out.means
-    xs, ys = zip(*points, *((mean.step, mean.value) for mean in held_out), strict=True)
+    xs, ys = [mean.step for mean in means], [mean.value for mean in means]
     x, y = _Axis(min(xs), max(xs), least_tick=1), _Axis(min(ys), max(ys))
-    return Chart(
-        title,
-        curve.last,
-        [(x.place(a), 100 - y.place(b)) for a, b in points],
-        [(x.place(mean.step), 100 - y.place(mean.value), _label(mean)) for mean in held_out],
-        x.ticks(),
-        [(100 - place, label) for place, label in y.ticks()],
-    )
+
+    def point(mean: Mean) -> tuple[float, float]:
+        return x.place(mean.step), 100 - y.place(mean.value)
+
+    lines = [
+        Line(run, last, list(map(point, trained)), [(*point(m), _label(m)) for m in held_out])
+        for run, last, trained, held_out in drawn
+    ]
+    return Chart(title, lines, x.ticks(), [(100 - place, label) for place, label in y.ticks()])
 
 
 def _label(mean: Mean) -> str:
@@ -102,8 +115,8 @@ def _drawing_order(event: Event) -> tuple[int, int, str, int, float]:
 
 class _Axis:
     def __init__(self, low: float, high: float, least_tick: float = 0) -> None:
-        if high - low <= 1e-9 * abs(high):
-            margin = least_tick or abs(high) / 10 or 1
+        if high - low <= max(1e-9 * abs(high), 1e-300):
+            margin = least_tick or max(abs(high) / 10, 1e-300 if high else 1)
             low, high = low - margin, high + margin
         self._low, self._high = low, high
         unit = 10.0 ** math.floor(math.log10((high - low) / 5))

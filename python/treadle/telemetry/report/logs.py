@@ -48,9 +48,9 @@ class MetricsTail:
                         yield json.loads(line)
 
 
-def read_samples(run: Path, step: int) -> list[Record]:
+def read_samples(log: Path, step: int) -> list[Record]:
     samples = []
-    for _, line in _lines_of(range(step, step + 1), run / "samples.jsonl", _LOGGED_STEP):
+    for _, line in _lines_of(range(step, step + 1), log, _LOGGED_STEP):
         with suppress(ValueError):  # A line that is half written.
             samples.append(json.loads(line))
     return samples

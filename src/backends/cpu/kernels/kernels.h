@@ -18,13 +18,15 @@
 #include "backends/cpu/kernels/recurrent_kernels.h"
 #include "backends/cpu/kernels/sparse_kernels.h"
 #include "batch/attention_layout.h"
+#include "graph/type.h"
 
 namespace treadle::cpu {
 
-// A weight matrix as checkpoints store it, [out, in]. bf16 is widened as it is read.
+// A weight matrix as checkpoints store it, [out, in]. It is widened or unpacked as it is read, and
+// gives the same bits as its values would in fp32.
 struct Matrix {
   const void* data = nullptr;
-  bool is_bf16 = false;
+  DType dtype = DType::f32;
   int64_t rows = 0;
   int64_t columns = 0;
 };
@@ -99,6 +101,8 @@ struct Kernels {
   // dw[out, in] += dy[m, out]^T * x[m, in].
   void (*linear_weight_grad)(const float* dy, const float* x, int64_t m, int64_t out, int64_t in,
                              float* dw);
+  // y[out, in] = w.
+  void (*widen)(const Matrix& w, float* y);
   // sums[width] += the sum of the rows of x[m, width].
   void (*column_sum)(const float* x, int64_t m, int64_t width, float* sums);
   // y = a + b; y may be either of them.

@@ -2,22 +2,27 @@
 // update.
 //
 // The lanes are tokens. A block of x is packed transposed and stays in cache while the weights
-// stream past, each element broadcast; a strip of y^T is then transposed back.
+// stream past, each element broadcast; a strip of y^T is then transposed back. Where rows are so
+// long that the block would not fit, a strip takes it a slice of the columns at a time.
 #include <algorithm>
 
 #include "backends/cpu/kernels/parallel.h"
 #include "backends/cpu/kernels/scratch.h"
 #include "backends/cpu/kernels/simd/linear_narrow.h"
+#include "backends/cpu/kernels/simd/lookahead.h"
 #include "backends/cpu/kernels/simd/pack.h"
 #include "backends/cpu/kernels/simd/set.h"
 #include "backends/cpu/kernels/simd/strided_linear.h"
 #include "backends/cpu/kernels/simd/tile.h"
+#include "backends/cpu/kernels/simd/widen.h"
 
 TREADLE_SET_BEGIN
 namespace {
 
-// Bounds the strip of y^T when rows are short.
-constexpr int64_t kMaxBlockTokens = 192;
+// The first makes reading and widening a weight a small part of its use, and the second bounds the
+// strip of y^T.
+constexpr int64_t kLeastBlockTokens = 96, kMaxBlockTokens = 192;
+constexpr int64_t kSliceUnit = 64;  // Whole blocks of any dtype.
 
 // The tokens in the panel that begins at `first`, padded to whole vectors.
 int64_t panel_width(int64_t tokens, int64_t first) {
@@ -35,33 +40,67 @@ const float* pack_tokens(Input x, int64_t tokens, int64_t in) {
   return packed;
 }
 
-// Rows [first, first + rows) of w in fp32.
-const float* weight_rows(const Matrix& w, int64_t first, int64_t rows) {
-  if (!w.is_bf16) return static_cast<const float*>(w.data) + first * w.columns;
+// A rectangle of w in fp32.
+Input weight_tile(const Matrix& w, Span rows, Span columns) {
+  const int64_t first = rows.begin * w.columns + columns.begin;
+  if (w.dtype == DType::f32) return {static_cast<const float*>(w.data) + first, w.columns};
   thread_local Scratch scratch;
-  float* const widened = scratch.reserve(rows * w.columns + kLanes);
-  copy_padded(static_cast<const uint16_t*>(w.data) + first * w.columns, rows * w.columns, widened);
-  return widened;
+  const int64_t stride = odd_lines(columns.length);
+  float* const widened = scratch.reserve(rows.length * stride);
+  for (int64_t i = 0; i < rows.length; ++i)
+    widen_run(w, first + i * w.columns, columns.length, widened + i * stride);
+  return {widened, stride};
 }
 
-// sums[rows, stride] = w[first : first + rows] * x^T for one tile of rows. Fetching the next tile
-// is spread evenly over the work.
-void multiply_rows(const Matrix& w, int64_t first, int64_t rows, const float* packed,
-                   int64_t tokens, float* sums, int64_t stride) {
-  const int64_t in = w.columns, element_bytes = w.is_bf16 ? 2 : 4;
-  Product product{.a = weight_rows(w, first, rows),
-                  .a_row_stride = in,
-                  .c_stride = stride,
-                  .depth = in,
-                  .ahead = address_of(w.data) + (first + rows) * in * element_bytes,
-                  .ahead_step = ceil_div(2 * kTileRows * element_bytes, ceil_div(tokens, kPanel))};
+// Extends sums[rows, stride] by w[rows, columns] * x[:, columns]^T, for one tile of rows. Fetching
+// the next tile is spread evenly over the work.
+void multiply_rows(const Matrix& w, Span rows, Span columns, const float* packed, int64_t tokens,
+                   Output sums, Lookahead next) {
+  const int64_t in = w.columns;
+  const Input a = weight_tile(w, rows, columns);
+  Product product{.a = a.data,
+                  .a_row_stride = a.stride,
+                  .c_stride = sums.stride,
+                  .depth = columns.length,
+                  .chain = columns.begin == 0 ? Chain::overwrite : Chain::extend};
+  const bool next_follows = columns.length == in;
+  if (next_follows) {
+    product.ahead = address_of(w.data) + byte_size(w.dtype, (rows.begin + rows.length) * in);
+    product.ahead_step = ceil_div(2 * kTileRows * dtype_bytes(w.dtype),
+                                  ceil_div(tokens, kPanel) * block_size(w.dtype));
+  }
   for (int64_t token = 0; token < tokens; token += kPanel) {
-    product.b = packed + token * in;
+    if (!next_follows) next.step();
     product.b_stride = panel_width(tokens, token);
-    product.c = sums + token;
-    multiply_tile(product, rows, product.b_stride / kLanes);
+    product.b = packed + token * in + columns.begin * product.b_stride;
+    product.c = sums.data + token;
+    multiply_tile(product, rows.length, product.b_stride / kLanes);
     product.ahead += in / 2 * product.ahead_step;
   }
+}
+
+// sums[rows, stride] = w[rows] * x^T.
+void multiply_strip(const Matrix& w, Span rows, const float* packed, int64_t tokens, Output sums) {
+  const int64_t in = w.columns, panels = ceil_div(tokens, kPanel);
+  // Few tokens wait for the weights, which come fastest in order.
+  const int64_t slices =
+      panels < 3 ? 1 : ceil_div(in * sums.stride, kBlockFloats + kBlockFloats / 8);
+  const int64_t width = round_up(ceil_div(in, std::max<int64_t>(slices, 1)), kSliceUnit);
+  int64_t column = 0;
+  do {
+    const Span columns{column, std::min(width, in - column)};
+    column += width;
+    for (int64_t i = 0; i < rows.length; i += kTileRows) {
+      Span next_rows{rows.begin + i + kTileRows, kTileRows}, next_columns = columns;
+      if (i + kTileRows >= rows.length) {
+        if (column < in) next_rows.begin = rows.begin;
+        next_columns = {column < in ? column : 0, width};
+      }
+      multiply_rows(w, {rows.begin + i, std::min(kTileRows, rows.length - i)}, columns, packed,
+                    tokens, sums.from_row(i),
+                    {w.data, w.dtype, in, next_rows, next_columns, panels});
+    }
+  } while (column < in);
 }
 
 // Columns [begin, end) of y, for one block of tokens.
@@ -75,10 +114,7 @@ void linear_block(Input x, int64_t tokens, const Matrix& w, int64_t begin, int64
   float* const sums = scratch.reserve(kStrip * stride);
   for (int64_t first = begin; first < end; first += kStrip) {
     const int64_t rows = std::min(kStrip, end - first);
-    for (int64_t i = 0; i < rows; i += kTileRows) {
-      multiply_rows(w, first + i, std::min(kTileRows, rows - i), packed, tokens, sums + i * stride,
-                    stride);
-    }
+    multiply_strip(w, {first, rows}, packed, tokens, {sums, stride});
     for (int64_t i = 0; bias != nullptr && i < rows; ++i) {
       for (float* at = sums + i * stride; at < sums + (i + 1) * stride; at += kLanes) {
         store(at, load(at) + bias[first + i]);
@@ -97,7 +133,8 @@ void linear_block(Input x, int64_t tokens, const Matrix& w, int64_t begin, int64
 
 void strided_linear(Input x, int64_t m, const Matrix& w, const float* bias, Output y) {
   const int64_t out = w.rows, in = w.columns, panels = ceil_div(m, kPanel);
-  const int64_t block_tokens = std::min(kBlockFloats / std::max<int64_t>(in, 1), kMaxBlockTokens);
+  const int64_t block_tokens =
+      std::clamp(kBlockFloats / std::max<int64_t>(in, 1), kLeastBlockTokens, kMaxBlockTokens);
   const int64_t blocks = ceil_div(panels, std::max<int64_t>(block_tokens / kPanel, 1));
   parallel_blocks(blocks, ceil_div(out, kStrip), ceil_div(m, kLanes) * out * in,
                   [&](int64_t block, int64_t begin, int64_t end) {

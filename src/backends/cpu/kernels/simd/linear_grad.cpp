@@ -6,10 +6,12 @@
 
 #include "backends/cpu/kernels/parallel.h"
 #include "backends/cpu/kernels/scratch.h"
+#include "backends/cpu/kernels/simd/lookahead.h"
 #include "backends/cpu/kernels/simd/pack.h"
 #include "backends/cpu/kernels/simd/set.h"
 #include "backends/cpu/kernels/simd/strided_linear.h"
 #include "backends/cpu/kernels/simd/tile.h"
+#include "backends/cpu/kernels/simd/widen.h"
 
 TREADLE_SET_BEGIN
 namespace {
@@ -27,59 +29,39 @@ struct Gemm {
   Output c;
   bool adds_to_c = false;
 
-  bool has_few_rows() const { return !a_is_transposed && rows <= 4; }
+  bool has_few_rows() const { return !a_is_transposed && rows <= 4 && !is_packed(b.dtype); }
 };
 
-struct Span {
-  int64_t begin = 0;
-  int64_t length = 0;
-};
-
-// Fetches a rectangle of a matrix into cache a few lines at a time. Its rows are too short and too
-// far apart for the processor to foresee.
-class Lookahead {
- public:
-  // `steps` calls to step() cover it.
-  Lookahead(const void* matrix, bool is_bf16, int64_t stride, Span rows, Span columns,
-            int64_t steps) {
-    const int64_t element_bytes = is_bf16 ? 2 : 4;
-    stride_ = stride * element_bytes;
-    row_ = address_of(matrix) + rows.begin * stride_ + columns.begin * element_bytes;
-    row_lines_ = ceil_div(columns.length * element_bytes, kLineBytes);
-    lines_left_ = rows.length * row_lines_;
-    lines_per_step_ = ceil_div(lines_left_, steps);
-  }
-
-  void step() {
-    const int64_t lines = std::min(lines_per_step_, lines_left_);
-    lines_left_ -= lines;
-    for (int64_t i = 0; i < lines; ++i) {
-      prefetch(row_ + line_ * kLineBytes);
-      if (++line_ == row_lines_) {
-        line_ = 0;
-        row_ += stride_;
-      }
+// One row's part of each of the panels, which have `depth` rows.
+template <class Element>
+void pack_row(const Element* row, int64_t columns, int64_t depth, float* packed) {
+  for (int64_t j = 0; j < columns; j += kPanel) {
+    float* const to = packed + j * depth;
+    if (j + kPanel <= columns) {
+      TREADLE_UNROLL
+      for (int64_t i = 0; i < kPanel; i += kLanes) store(to + i, load(row + j + i));
+    } else {
+      copy_padded(row + j, columns - j, to);
     }
   }
-
- private:
-  uintptr_t row_;
-  int64_t stride_, row_lines_, lines_left_, lines_per_step_, line_ = 0;
-};
+}
 
 // Panels of [depth, kPanel], one after another.
-template <class Element>
-void pack_panels(const Element* b, int64_t stride, Span depth, Span columns, float* packed) {
-  for (int64_t k = 0; k < depth.length; ++k) {
-    const Element* const row = b + (depth.begin + k) * stride + columns.begin;
-    for (int64_t j = 0; j < columns.length; j += kPanel) {
-      float* const to = packed + j * depth.length + k * kPanel;
-      if (j + kPanel <= columns.length) {
-        TREADLE_UNROLL
-        for (int64_t i = 0; i < kPanel; i += kLanes) store(to + i, load(row + j + i));
-      } else {
-        copy_padded(row + j, columns.length - j, to);
-      }
+void pack_panels(const Gemm& g, Span depth, Span columns, float* packed) {
+  const int64_t block = block_size(g.b.dtype), before = columns.begin % block;
+  const int64_t covering = round_up(before + columns.length, block);
+  thread_local Scratch scratch;
+  for (int64_t k = 0; k < depth.length; ++k, packed += kPanel) {
+    const int64_t first = (depth.begin + k) * g.b_stride + columns.begin;
+    if (g.b.dtype == DType::f32) {
+      pack_row(static_cast<const float*>(g.b.data) + first, columns.length, depth.length, packed);
+    } else if (g.b.dtype == DType::bf16) {
+      pack_row(static_cast<const uint16_t*>(g.b.data) + first, columns.length, depth.length,
+               packed);
+    } else {
+      float* const row = scratch.reserve(covering);
+      widen_run(g.b, first - before, covering, row);
+      pack_row(row + before, columns.length, depth.length, packed);
     }
   }
 }
@@ -149,8 +131,8 @@ void multiply_strip(const Gemm& g, Span rows, Span columns, Span depth, const fl
 }
 
 Lookahead look_at_a(const Gemm& g, Span rows, Span depth, int64_t steps) {
-  if (g.a_is_transposed) return {g.a, false, g.a_stride, depth, rows, steps};
-  return {g.a, false, g.a_stride, rows, depth, steps};
+  if (g.a_is_transposed) return {g.a, DType::f32, g.a_stride, depth, rows, steps};
+  return {g.a, DType::f32, g.a_stride, rows, depth, steps};
 }
 
 // Extends sums[rows, stride] by kDepth rows of b, from row `first` on.
@@ -214,16 +196,12 @@ void multiply_block(const Gemm& g, Span rows, Span columns) {
   for (int64_t step = 0; step < steps; ++step) {
     const Span depth = depth_at(step), next_depth = depth_at(step + 1);
     if (g.has_few_rows()) {
-      (g.b.is_bf16 ? multiply_few_rows<uint16_t> : multiply_few_rows<float>)(g, rows, columns,
-                                                                             depth);
+      (g.b.dtype == DType::bf16 ? multiply_few_rows<uint16_t>
+                                : multiply_few_rows<float>)(g, rows, columns, depth);
       continue;
     }
-    if (g.b.is_bf16) {
-      pack_panels(static_cast<const uint16_t*>(g.b.data), g.b_stride, depth, columns, panels);
-    } else {
-      pack_panels(static_cast<const float*>(g.b.data), g.b_stride, depth, columns, panels);
-    }
-    Lookahead next_b(g.b.data, g.b.is_bf16, g.b_stride, next_depth, columns,
+    pack_panels(g, depth, columns, panels);
+    Lookahead next_b(g.b.data, g.b.dtype, g.b_stride, next_depth, columns,
                      ceil_div(rows.length, kTileRows) * tiles_across);
     for (int64_t i = 0; i < rows.length; i += kStrip) {
       const Span strip = strip_at(i);

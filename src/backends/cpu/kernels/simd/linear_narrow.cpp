@@ -93,8 +93,9 @@ int64_t multiply_range(Input x, int64_t m, const Matrix& w, int64_t begin, int64
 
 int64_t linear_narrow(Input x, int64_t m, const Matrix& w, int64_t begin, int64_t end,
                       const float* bias, Output y) {
-  return w.is_bf16 ? multiply_range<uint16_t>(x, m, w, begin, end, bias, y)
-                   : multiply_range<float>(x, m, w, begin, end, bias, y);
+  if (is_packed(w.dtype)) return linear_narrow_packed(x, m, w, begin, end, bias, y);
+  return w.dtype == DType::bf16 ? multiply_range<uint16_t>(x, m, w, begin, end, bias, y)
+                                : multiply_range<float>(x, m, w, begin, end, bias, y);
 }
 
 TREADLE_SET_END

@@ -14,5 +14,8 @@ constexpr int64_t kMaxNarrowTokens = kLanes == 4 ? 2 : 4;
 // kMaxNarrowTokens. It takes whole vectors only, and returns where it stopped, at `end` or before.
 int64_t linear_narrow(Input x, int64_t m, const Matrix& w, int64_t begin, int64_t end,
                       const float* bias, Output y);
+// Its case for packed weights.
+int64_t linear_narrow_packed(Input x, int64_t m, const Matrix& w, int64_t begin, int64_t end,
+                             const float* bias, Output y);
 
 TREADLE_SET_END

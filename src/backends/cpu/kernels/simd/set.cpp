@@ -8,6 +8,7 @@ extern constinit const Kernels kKernels = {
     .linear = linear,
     .linear_input_grad = linear_input_grad,
     .linear_weight_grad = linear_weight_grad,
+    .widen = widen,
     .column_sum = column_sum,
     .add = add,
     .attention = attention,

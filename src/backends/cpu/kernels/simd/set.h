@@ -13,6 +13,7 @@ void linear(const float* x, int64_t m, const Matrix& w, const float* bias, float
 void linear_input_grad(const float* dy, int64_t m, const Matrix& w, float* dx);
 void linear_weight_grad(const float* dy, const float* x, int64_t m, int64_t out, int64_t in,
                         float* dw);
+void widen(const Matrix& w, float* y);
 void column_sum(const float* x, int64_t m, int64_t width, float* sums);
 void add(const float* a, const float* b, int64_t n, float* y);
 

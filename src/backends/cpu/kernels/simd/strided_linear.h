@@ -30,8 +30,8 @@ void strided_linear_weight_grad(Input dy, Input x, int64_t m, int64_t out, int64
 
 // `rows` rows of w from row `first` on, which may lie in the matrices that follow w.
 inline Matrix row_block(const Matrix& w, int64_t first, int64_t rows) {
-  const int64_t row_bytes = w.columns * (w.is_bf16 ? 2 : 4);
-  return {static_cast<const char*>(w.data) + first * row_bytes, w.is_bf16, rows, w.columns};
+  return {static_cast<const char*>(w.data) + byte_size(w.dtype, first * w.columns), w.dtype, rows,
+          w.columns};
 }
 
 TREADLE_SET_END
