@@ -95,8 +95,8 @@ def sync(folder: Path, turns: int) -> None:
             WeightSender(model := DistributedModel(rank_group, weights)),
         )
         connection.connect()
-        connection.ask(messages.Load(json.dumps(vars(weights)), ""))
-        sender.connect(connection)
+        loaded = connection.ask(messages.Load(json.dumps(vars(weights)), ""))
+        sender.connect(connection, loaded.devices)
         size = sum(model.weight_buckets(BUCKET_BYTES))
         source, target = (memoryview(bytearray(b"\1") * size) for _ in range(2))
         syncs, copies = [], []

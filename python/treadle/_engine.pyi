@@ -101,12 +101,26 @@ class World:
         """`groups` gives the c10d name of each of `process_groups` that holds this rank."""
 
 @final
+class DeviceBytes:
+    def __init__(self, size: int, device: str) -> None: ...
+
+@final
+class Broadcast:
+    """From rank 0 of the process group with this c10d name to its other ranks."""
+
+    def __init__(self, group: str, rank: int, size: int) -> None: ...
+    def begin(self, data: Buffer | DeviceBytes) -> None:
+        """A buffer must outlive the call of `finish` for it."""
+    def finish(self) -> None:
+        """Waits for the oldest that was begun."""
+
+@final
 class Model:
     """Weights and the graph that uses them.
 
     `dtype` is the precision of the weight matrices. On a GPU it is that of the activations too.
     `device` is a name for `find_device`. `kernels` is "auto" (the variable TREADLE_KERNELS, else
-    the fastest), "reference", a name from `kernel_sets`, or one of a GPU's sets, "aten" and "cuda".
+    the fastest), "reference", a name from `kernel_sets`, or a GPU's "aten", "cudnn" or "cuda".
 
     With a `world`, each rank calls every method with the same arguments and gets the whole result.
     Files are written by rank 0, and are the same under every layout.
@@ -232,7 +246,9 @@ class Model:
         """The sizes of the buckets that hold what training changes, the same under any layout."""
     def read_weights(self, bucket_bytes: int, index: int, out: Buffer | None) -> None:
         """Rank 0 passes a buffer of that bucket's size, and the others None."""
-    def write_weights(self, bucket_bytes: int, index: int, data: Buffer) -> None:
+    def gather_weights(self, bucket_bytes: int, index: int) -> DeviceBytes:
+        """The same bytes on each rank's device, without passing through the host."""
+    def write_weights(self, bucket_bytes: int, index: int, data: Buffer | DeviceBytes) -> None:
         """Each rank takes its part of the bucket. Other methods refuse until `commit_weights`."""
     def commit_weights(self, version: int) -> None:
         """Refuses unless every bucket has been written."""

@@ -57,9 +57,10 @@ Backend::Backend(const cpu::Kernels* cpu) : cpu_(cpu), name_(cpu ? cpu->name : "
 }
 
 Backend Backend::for_device(Device device, std::string_view name, const Rejected& rejected) {
-  if (name != "reference" && name != "aten" && name != "cuda") {
-    throw InputError("kernels={} is not a kernel set for {}; use one of cuda, aten, reference",
-                     name, device.str());
+  if (std::ranges::count(kDeviceSets, name) == 0) {
+    throw InputError(
+        "kernels={} is not a kernel set for {}; use one of cuda, cudnn, aten, reference", name,
+        device.str());
   }
   Backend backend(nullptr);
   backend.name_ = name;
@@ -76,6 +77,7 @@ Backend Backend::for_device(Device device, std::string_view name, const Rejected
     lay_on("aten", {add_aten_attention_kernels, add_aten_expert_kernels, add_aten_head_kernels,
                     add_aten_latent_kernels, add_aten_layer_kernels, add_aten_recurrent_kernels});
   }
+  if (name == "cudnn" || name == "cuda") lay_on("cudnn", {add_cudnn_kernels});
   backend.fallbacks_ = backend.kernels_;
   if (name == "cuda") {
     require_cuda_kernels(device);

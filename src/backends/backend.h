@@ -1,6 +1,7 @@
 // Kernels, registered by the name of their op.
 #pragma once
 
+#include <array>
 #include <set>
 #include <string_view>
 #include <unordered_map>
@@ -40,7 +41,7 @@ struct KernelCall {
   }
 
   Device device() const { return arena.device(); }
-  // The layout, on the device. With a window it is only for steps of decoding.
+  // The layout, on the device. With a window it is right only for steps of decoding.
   const KeyTable& key_table(int64_t window = 0) const;
   // Hands the call to the backend's fallback.
   void fall_back() const;
@@ -80,8 +81,10 @@ class Backend {
   // Pairs of a set's name and an op that it must leave to the set below.
   using Rejected = std::set<std::pair<std::string, std::string>>;
   // The sets for a GPU, each lying on the one before: "reference", "aten", which lowers ops to the
-  // libraries in torch, and "cuda", our own kernels. They take bf16 activations, and also run on
-  // the CPU. Nothing is checked here; see choose_backend.
+  // libraries in torch, "cudnn", which has a faster attention, and "cuda", our own kernels. They
+  // take bf16 activations, and also run on the CPU. Nothing is checked here; see choose_backend.
+  static constexpr std::array<std::string_view, 4> kDeviceSets = {"reference", "aten", "cudnn",
+                                                                  "cuda"};
   static Backend for_device(Device device, std::string_view name, const Rejected& rejected = {});
 
   std::string_view name() const { return name_; }
@@ -130,6 +133,7 @@ void add_aten_head_kernels(KernelTable& table);
 void add_aten_latent_kernels(KernelTable& table);
 void add_aten_layer_kernels(KernelTable& table);
 void add_aten_recurrent_kernels(KernelTable& table);
+void add_cudnn_kernels(KernelTable& table);
 void add_tuned_expert_kernels(KernelTable& table);
 void add_tuned_latent_kernels(KernelTable& table);
 void add_tuned_layer_kernels(KernelTable& table);

@@ -79,7 +79,16 @@ Tensor to_host(const Tensor& x) {
 }
 
 TensorMap on_host(TensorMap tensors) {
-  for (auto& [name, tensor] : tensors) tensor = to_host(tensor);
+  // A copy that does not wait lands in pinned memory, which torch never gives back.
+  constexpr size_t kMostPinned = size_t{1} << 20;
+  std::optional<Device> awaited;
+  for (auto& [name, tensor] : tensors) {
+    if (tensor.is_cpu()) continue;
+    allow_transfer();
+    awaited = tensor.device();
+    tensor = tensor.to(at::device(at::kCPU), /*non_blocking=*/tensor.nbytes() <= kMostPinned);
+  }
+  if (awaited) wait_for_device(*awaited);
   return tensors;
 }
 
@@ -100,6 +109,12 @@ double total_memory(Device device) {
   struct sysinfo machine {};
   if (sysinfo(&machine) != 0) return 0;
   return static_cast<double>(machine.totalram + machine.totalswap) * machine.mem_unit;
+}
+
+double peak_memory(Device device) {
+  if (!device.is_cuda()) return 0;
+  return static_cast<double>(
+      at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak);
 }
 
 void require_memory(double bytes, std::string_view what, Device device) {

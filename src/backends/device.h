@@ -39,6 +39,8 @@ class NoTransfers {
 
 // In bytes, or 0 if it is not known.
 double total_memory(Device device);
+// The most bytes that tensors have taken on a GPU so far; 0 on another device.
+double peak_memory(Device device);
 // Throws InputError if `bytes` for `what` exceed the device's memory.
 void require_memory(double bytes, std::string_view what, Device device);
 

@@ -18,6 +18,7 @@ struct GpuModel {
   bool has_bf16_products() const { return capability >= 80; }
   // Whether ATen's grouped product is one kernel, which leaves its offsets on the device.
   bool has_grouped_products() const { return capability / 10 == 9 || capability / 10 == 10; }
+  bool has_cudnn_attention() const { return has_grouped_products(); }
 
   std::string str() const { return fmt::format("{} (sm_{})", name, capability); }
   // Throws InputError, naming the card, unless it can run this set of Backend::for_device.

@@ -1,5 +1,7 @@
 #include "backends/key_table.h"
 
+#include <ATen/ops/searchsorted.h>
+
 #include <numeric>
 
 namespace treadle {
@@ -9,24 +11,36 @@ void append_rows(std::vector<int32_t>& rows, RowRange range) {
   std::iota(rows.end() - range.length, rows.end(), range.begin);
 }
 
+// Only the ranges travel, in one message, and the device spells out their rows.
 KeyTable KeyTable::of(const AttentionLayout& layout, Device device) {
-  size_t queries = 0;
+  int64_t queries = 0;
   for (const AttentionSegment& segment : layout) queries += segment.queries.length;
-  std::vector<int32_t> rows, firsts(queries), counts(queries);
+  std::vector<int32_t> message(2 * queries), ends, shifts;
   KeyTable table{.one_query_each = !layout.empty()};
+  int32_t total = 0;
   for (int32_t index = 0; const AttentionSegment& segment : layout) {
     const int32_t keys = segment.num_keys();
     for (int32_t row = segment.queries.begin; row < segment.queries.end(); ++row) {
-      firsts.at(row) = static_cast<int32_t>(rows.size());
-      counts[row] = keys - (segment.queries.end() - 1 - row);
+      message[row] = total;
+      message.at(queries + row) = keys - (segment.queries.end() - 1 - row);
     }
-    for (RowRange range : segment.keys) append_rows(rows, range);
+    for (RowRange range : segment.keys) {
+      shifts.push_back(range.begin - total);
+      ends.push_back(total += range.length);
+    }
     table.max_keys = std::max<int64_t>(table.max_keys, keys);
     table.one_query_each &= segment.queries == RowRange{index++, 1};
   }
-  table.key_rows = to_device(to_tensor(rows), device);
-  table.first_key = to_device(to_tensor(firsts), device);
-  table.key_counts = to_device(to_tensor(counts), device);
+  for (const auto* list : {&ends, &shifts})
+    message.insert(message.end(), list->begin(), list->end());
+  const std::vector<Tensor> parts =
+      to_device(to_tensor(message), device)
+          .split_with_sizes({queries, queries, std::ssize(ends), std::ssize(ends)});
+  const Tensor places = at::arange(total, parts[0].options());
+  const Tensor ranges = at::searchsorted(parts[2], places, /*out_int32=*/true, /*right=*/true);
+  table.key_rows = parts[3].index_select(0, ranges).add_(places);
+  table.first_key = parts[0];
+  table.key_counts = parts[1];
   return table;
 }
 
@@ -38,14 +52,14 @@ KeyTable KeyTable::for_decoding(int64_t queries, int64_t max_keys, Device device
 }
 
 void KeyTable::refill(const AttentionLayout& layout) const {
-  const KeyTable now = of(layout, at::kCPU);
+  const KeyTable now = of(layout, key_rows.device());
   if (now.one_query_each != one_query_each || now.max_keys > max_keys ||
       now.first_key.numel() != first_key.numel()) {
     throw GraphError("the layout does not fit its table");
   }
-  copy_to_device(key_rows.narrow(0, 0, now.key_rows.numel()), now.key_rows);
-  copy_to_device(first_key, now.first_key);
-  copy_to_device(key_counts, now.key_counts);
+  key_rows.narrow(0, 0, now.key_rows.numel()).copy_(now.key_rows);
+  first_key.copy_(now.first_key);
+  key_counts.copy_(now.key_counts);
 }
 
 }  // namespace treadle

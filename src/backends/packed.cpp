@@ -13,9 +13,8 @@ void unpack_reference(const KernelCall& c) {
   const DType dtype = dtype_of(c.in[0]);
   if (!is_packed(dtype)) return c.set(0, c.in[0]);
   const bool is_nf4 = dtype == DType::nf4;
-  const auto& known = is_nf4 ? cpu::Nf4::kValues : cpu::Mxfp4::kValues;
-  const Tensor table = device_constant({known.begin(), known.end()}, c.device());
-  const int64_t scale_bytes = is_nf4 ? cpu::Nf4::kScaleBytes : cpu::Mxfp4::kScaleBytes;
+  const Tensor table = code_values(dtype, c.device());
+  const int64_t scale_bytes = dtype_bytes(dtype) - block_size(dtype) / 2;
   const Tensor all = c.in[0].view(at::kByte).view({-1, dtype_bytes(dtype)});
   const Tensor out = c.output(0).view({-1, block_size(dtype)});
   for (int64_t first = 0; first < all.size(0); first += kBlocksAtOnce) {
@@ -41,6 +40,11 @@ void add_reference_packed_kernels(KernelTable& table) {
   table["unpack"] = invariant(unpack_reference);
 }
 void add_tuned_packed_kernels(KernelTable& table) { table["unpack"] = invariant(unpack_tuned); }
+
+Tensor code_values(DType dtype, Device device) {
+  const auto& values = dtype == DType::nf4 ? cpu::Nf4::kValues : cpu::Mxfp4::kValues;
+  return device_constant({values.begin(), values.end()}, device);
+}
 
 Tensor run_of(const Tensor& flat, int64_t first, int64_t count) {
   if (!is_packed(flat)) return flat.narrow(0, first, count);

@@ -1,9 +1,12 @@
 // Tensors of the packed dtypes. cpu/kernels/blocks.h has their layout.
 #pragma once
 
-#include "backends/tensor.h"
+#include "backends/device.h"
 
 namespace treadle {
+
+// What the 16 codes of a packed dtype stand for, in fp32.
+Tensor code_values(DType dtype, Device device);
 
 inline bool is_packed(const Tensor& x) {
   return x.scalar_type() == scalar_type(DType::nf4) || x.scalar_type() == scalar_type(DType::mxfp4);

@@ -1,5 +1,8 @@
 // Layouts, worlds, and weights on their way between models.
 
+#include <deque>
+#include <variant>
+
 #include "bindings/bindings.h"
 
 namespace treadle::bindings {
@@ -34,11 +37,52 @@ void read_weights(SharedModel& self, int64_t bucket_bytes, int64_t index,
   self.run([&] { buckets_of(self, bucket_bytes).read(*self.model, index, bytes); });
 }
 
-void write_weights(SharedModel& self, int64_t bucket_bytes, int64_t index, const py::buffer& data) {
-  const py::buffer_info buffer = data.request();
-  const std::span<char> bytes = bytes_of(buffer);
+// Memory on a device, which Python only hands on.
+struct DeviceBytes {
+  Tensor bytes;
+};
+using Bytes = std::variant<DeviceBytes, py::buffer>;
+
+// It does not keep a buffer alive.
+Tensor tensor_of(const Bytes& data) {
+  if (const auto* there = std::get_if<DeviceBytes>(&data)) return there->bytes;
+  const std::span<char> bytes = bytes_of(std::get<py::buffer>(data).request());
+  return at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte);
+}
+
+DeviceBytes gather_weights(SharedModel& self, int64_t bucket_bytes, int64_t index) {
+  return {self.run([&] { return buckets_of(self, bucket_bytes).gather(*self.model, index); })};
+}
+
+void write_weights(SharedModel& self, int64_t bucket_bytes, int64_t index, const Bytes& data) {
+  const Tensor bytes = tensor_of(data);
   self.run([&] { buckets_of(self, bucket_bytes).write(*self.model, index, bytes); });
 }
+
+// From the first member of a process group to the others, in the order of the calls.
+class Broadcast {
+ public:
+  Broadcast(const std::string& group, int rank, int size)
+      : ranks_(Mesh{size}.ranks()), world_(rank, {{ranks_, group}}) {}
+
+  void begin(const Bytes& data) {
+    const Tensor bytes = tensor_of(data);
+    const py::gil_scoped_release release;
+    under_way_.emplace_back(world_.broadcast(ranks_, bytes), bytes.device());
+  }
+  // A receiver answers only for what has arrived, so the sender never waits for one that is gone.
+  void finish() {
+    auto [transfer, device] = under_way_.at(0);
+    under_way_.pop_front();
+    transfer.wait("a broadcast of weights");
+    if (world_.rank() != 0) wait_for_device(device);
+  }
+
+ private:
+  Ranks ranks_;
+  World world_;
+  std::deque<std::pair<Transfer, Device>> under_way_;
+};
 
 }  // namespace
 
@@ -51,6 +95,16 @@ void bind_parallel(py::module_& m) {
            "target_share"_a = defaults.target_share);
   py::class_<World>(m, "World")
       .def(py::init<int, const std::map<Ranks, std::string>&>(), "rank"_a, "groups"_a);
+  py::class_<DeviceBytes>(m, "DeviceBytes")
+      .def(
+          py::init([](int64_t size, const std::string& device) {
+            return DeviceBytes{at::empty({size}, at::device(find_device(device)).dtype(at::kByte))};
+          }),
+          "size"_a, "device"_a);
+  py::class_<Broadcast>(m, "Broadcast")
+      .def(py::init<const std::string&, int, int>(), "group"_a, "rank"_a, "size"_a)
+      .def("begin", &Broadcast::begin, "data"_a)
+      .def("finish", &Broadcast::finish, py::call_guard<py::gil_scoped_release>());
   m.def("exit_on_nccl_errors", &exit_on_nccl_errors);
   m.def(
       "process_groups",
@@ -72,6 +126,7 @@ void bind_weight_sync(py::class_<SharedModel, std::shared_ptr<SharedModel>>& mod
           },
           "bucket_bytes"_a)
       .def("read_weights", &read_weights, "bucket_bytes"_a, "index"_a, "out"_a)
+      .def("gather_weights", &gather_weights, "bucket_bytes"_a, "index"_a)
       .def("write_weights", &write_weights, "bucket_bytes"_a, "index"_a, "data"_a)
       .def(
           "commit_weights",

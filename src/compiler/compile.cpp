@@ -3,8 +3,10 @@
 #include "base/error.h"
 #include "ops/collectives.h"
 #include "ops/elementwise.h"
+#include "ops/latent_attention.h"
 #include "ops/sources.h"
 #include "passes/differentiate.h"
+#include "passes/expand_latent_attention.h"
 #include "passes/gather_weights.h"
 #include "passes/remove_dead_nodes.h"
 #include "passes/shard.h"
@@ -16,6 +18,17 @@ namespace {
 Graph shard_live_nodes(Graph graph, const Partition& partition, int rank, bool splits_context) {
   remove_dead_nodes(graph);
   return shard(graph, partition.mesh(), rank, splits_context);
+}
+
+// For passes with the whole forest at hand. Activations are bf16 only where a GPU's kernels run,
+// and there training need not round as decoding does.
+Graph shard_for_forests(Graph graph, const Partition& partition, int rank) {
+  graph = shard_live_nodes(std::move(graph), partition, rank, true);
+  const bool in_bf16 = std::ranges::any_of(graph.nodes(), [&](const Node& node) {
+    return node.as<ops::LatentAttention>() && graph.type(node.outputs[0]).dtype() == DType::bf16;
+  });
+  if (in_bf16 && expand_latent_attention(graph)) remove_dead_nodes(graph);
+  return graph;
 }
 
 void simplify(Graph& graph, const Partition& partition) {
@@ -62,7 +75,7 @@ std::vector<std::pair<std::string, const Graph*>> graphs_of(const Program& progr
 
 UncutTraining derive_training(Objective objective, const Partition& partition, int rank,
                               Recompute mode, const KeptNodes* kept) {
-  Graph graph = shard_live_nodes(std::move(objective.graph), partition, rank, true);
+  Graph graph = shard_for_forests(std::move(objective.graph), partition, rank);
   const Value loss = graph.results().at("loss");
   std::vector<Seed> seeds = {{loss, graph.add(ops::Fill(graph.type(loss), 1))}};
   for (const std::string& name : objective.scaled_losses) {
@@ -97,7 +110,7 @@ Program compile_training(Objective objective, const ModelDefinition& model,
 
 Program compile_scoring(Graph graph, const ModelDefinition& model, const Partition& partition,
                         int rank) {
-  graph = shard_live_nodes(std::move(graph), partition, rank, true);
+  graph = shard_for_forests(std::move(graph), partition, rank);
   return with_gathers(stage_forward_graph(graph, partition, rank), model, partition, rank);
 }
 

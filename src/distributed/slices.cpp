@@ -11,16 +11,32 @@ namespace {
 // Copies between `own`, the part's elements in `range`, and the piece's, which have its dtype.
 void copy_runs(const Shard& part, const Interval& range, const Tensor& own, const Piece& piece,
                const Tensor& whole, bool to_whole) {
-  const auto bytes = [&](int64_t count) {
-    return is_packed(own) ? byte_size(dtype_of(own), count) : count * own.element_size();
+  // Runs of one length at one distance are the rows of a matrix, and take one copy.
+  struct Rows {
+    int64_t in_whole, in_part, length, count = 1, distance = length;
   };
-  char *own_bytes = static_cast<char*>(own.data_ptr()),
-       *whole_bytes = static_cast<char*>(whole.data_ptr());
+  std::vector<Rows> all;
   part.for_each_run(range, [&](int64_t in_whole, int64_t in_part, int64_t length) {
-    char *a = own_bytes + bytes(in_part - range.begin),
-         *b = whole_bytes + bytes(in_whole - piece.offset);
-    std::memcpy(to_whole ? b : a, to_whole ? a : b, bytes(length));
+    if (all.empty() || all.back().length != length ||
+        (all.back().count > 1 &&
+         in_whole != all.back().in_whole + all.back().count * all.back().distance)) {
+      return all.push_back({in_whole, in_part, length});
+    }
+    all.back().distance = (in_whole - all.back().in_whole) / all.back().count;
+    ++all.back().count;
   });
+  const auto size = [&](int64_t count) {
+    return is_packed(own) ? byte_size(dtype_of(own), count) : count;
+  };
+  for (const Rows& rows : all) {
+    const auto matrix = [&](const Tensor& x, int64_t first, int64_t distance) {
+      return x.as_strided({rows.count, size(rows.length)}, {size(distance), 1},
+                          x.storage_offset() + size(first));
+    };
+    const Tensor a = matrix(own, rows.in_part - range.begin, rows.length);
+    const Tensor b = matrix(whole, rows.in_whole - piece.offset, rows.distance);
+    to_whole ? b.copy_(a) : a.copy_(b);
+  }
 }
 
 class Collector {
@@ -175,6 +191,13 @@ void Slices::write(const Piece& piece, const Tensor& data) const {
   } else {
     to.copy_(from);
   }
+}
+
+void Slices::read(const Piece& piece, const Tensor& data) const {
+  if (!touches(piece)) return;
+  const Slice& slice = slices_.at(piece.parameter);
+  const Interval own = slice.locate(piece);
+  copy_runs(slice.part, own, slice.at(own), piece, data, /*to_whole=*/true);
 }
 
 bool Slices::equals(const Piece& piece, const Tensor& data) const {

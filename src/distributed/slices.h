@@ -24,6 +24,8 @@ class Slices {
   // they are its blocks, or values to be quantised.
   void write(const Piece& piece, const Tensor& data) const;
   bool equals(const Piece& piece, const Tensor& data) const;
+  // Fills in those that it keeps. `data` has their dtype and their device.
+  void read(const Piece& piece, const Tensor& data) const;
 
  private:
   struct Slice {

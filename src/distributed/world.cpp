@@ -138,6 +138,11 @@ Transfer World::all_reduce(const Ranks& ranks, const Tensor& x, Reducer reducer)
   return post(ranks, {x}, [&](auto& group, auto& kept) { return group.allreduce(kept, options); });
 }
 
+Transfer World::broadcast(const Ranks& ranks, const Tensor& x) const {
+  if (x.numel() == 0) return {};
+  return post(ranks, {as_bytes(x)}, [](auto& group, auto& kept) { return group.broadcast(kept); });
+}
+
 Transfer World::all_gather(const Ranks& ranks, const Tensor& out, const Tensor& x) const {
   if (x.numel() == 0) return {};
   return post(ranks, {as_bytes(out), as_bytes(x)}, [&](auto& group, auto& kept) {

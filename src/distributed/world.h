@@ -49,6 +49,8 @@ class World {
 
   // In place.
   Transfer all_reduce(const Ranks& ranks, const Tensor& x, Reducer reducer = Reducer::sum) const;
+  // In place, from the first member.
+  Transfer broadcast(const Ranks& ranks, const Tensor& x) const;
   Transfer all_gather(const Ranks& ranks, const Tensor& out, const Tensor& x) const;
   // `x` is a run for each member, which gets the sum of those in `out`.
   Transfer reduce_scatter(const Ranks& ranks, const Tensor& out, const Tensor& x) const;

@@ -26,8 +26,8 @@ WeightBuckets::WeightBuckets(const ModelDefinition& model, int64_t bucket_bytes)
   }
 }
 
-Tensor WeightBuckets::Entry::in(const char* bucket) const {
-  return at::from_blob(const_cast<char*>(bucket) + place, {piece.count}, scalar_type(dtype));
+Tensor WeightBuckets::Entry::in(const Tensor& bytes) const {
+  return bytes.slice(0, place, end()).view(scalar_type(dtype));
 }
 
 std::vector<int64_t> WeightBuckets::sizes() const {
@@ -70,8 +70,28 @@ void WeightBuckets::read(const Model& model, int64_t index, std::span<char> out)
       /*widens=*/false);
 }
 
-void WeightBuckets::write(Model& model, int64_t index, std::span<const char> data) const {
-  require_size(index, std::ssize(data));
+// One rank fills each element and the others leave it at zero, so a sum carries its bits to all.
+// Transfers from each rank to the first would take an NCCL communicator for each.
+Tensor WeightBuckets::gather(const Model& model, int64_t index) const {
+  model.require_whole();
+  const std::vector<Entry>& entries = bucket(index);
+  const RankPlacement& placement = model.placement();
+  TensorMap answered;
+  for (const Entry& entry : entries) {
+    const ParameterSpec& parameter = model.definition().parameter(entry.piece.parameter);
+    if (placement.partition.answers_for(parameter, placement.rank))
+      answered[parameter.name] = model.shares().at(parameter.name);
+  }
+  const Slices own(model.definition(), placement, Extent::share, answered);
+  const Tensor bytes = at::zeros({round_up(entries.back().end(), kAlignment)},
+                                 at::device(model.device()).dtype(at::kByte));
+  for (const Entry& entry : entries) own.read(entry.piece, entry.in(bytes));
+  placement.reduce(bytes.view(at::kInt), "gathering the weights");
+  return bytes.narrow(0, 0, entries.back().end());
+}
+
+void WeightBuckets::write(Model& model, int64_t index, const Tensor& bytes) const {
+  require_size(index, bytes.numel());
   if (!model.missing_buckets) {
     model.missing_buckets.emplace();
     for (int64_t other = 0; other < std::ssize(buckets_); ++other)
@@ -80,7 +100,7 @@ void WeightBuckets::write(Model& model, int64_t index, std::span<const char> dat
   model.missing_buckets->erase(index);
   ++model.revision;
   for (const Slices& target : model.slices()) {
-    for (const Entry& entry : bucket(index)) target.write(entry.piece, entry.in(data.data()));
+    for (const Entry& entry : bucket(index)) target.write(entry.piece, entry.in(bytes));
   }
 }
 

@@ -16,9 +16,11 @@ class WeightBuckets {
   std::vector<int64_t> sizes() const;
   // On every rank. Rank 0 gets the bucket in `out`, and the others pass nothing.
   void read(const Model& model, int64_t index, std::span<char> out) const;
-  // Each rank takes its part of the whole bucket. From the first of these calls until
-  // commit_weights, the model refuses its other methods.
-  void write(Model& model, int64_t index, std::span<const char> data) const;
+  // On every rank, and each gets the bucket's bytes on its device. None pass through the host.
+  Tensor gather(const Model& model, int64_t index) const;
+  // Each rank takes its part of the whole bucket, from the host or from its device. From the first
+  // of these calls until commit_weights, the model refuses its other methods.
+  void write(Model& model, int64_t index, const Tensor& bytes) const;
 
  private:
   struct Entry {
@@ -26,7 +28,7 @@ class WeightBuckets {
     DType dtype;
     int64_t place;
 
-    Tensor in(const char* bucket) const;
+    Tensor in(const Tensor& bytes) const;
     int64_t end() const { return place + piece.count * dtype_bytes(dtype); }
   };
 

@@ -18,8 +18,8 @@ double scale_for_rope(const Config& config) {
   return std::pow(0.1 * all * std::log(factor) + 1, 2);
 }
 
-// Always the absorbed form: queries move into the latent space, so that the cache holds one short
-// row for each token, and training computes exactly what decoding does.
+// The absorbed form: queries move into the latent space, so that the cache holds one short row for
+// each token, and on the CPU training computes exactly what decoding does.
 Block latent_attention(ModelBuilder& b, const LatentDefaults& defaults,
                        const LatentOptions& options) {
   const Config& config = b.config;

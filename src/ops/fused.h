@@ -1,13 +1,36 @@
-// Neighbouring ops that a GPU does in one pass over memory. fuse_row_ops puts them in a graph that
-// is otherwise finished, so they have no rules for sharding.
+// Neighbouring ops that a kernel does in one pass over memory. They enter a graph that is otherwise
+// finished, so they have no rules for sharding.
 #pragma once
 
 #include "ops/attention.h"
 #include "ops/elementwise.h"
+#include "ops/linear.h"
 #include "ops/norm.h"
 #include "ops/rope.h"
 
 namespace treadle::ops {
+
+// (x, a weight for each output, [a bias for each]) -> what Linear gives for each.
+struct Linears final : Op {
+  size_t count;
+
+  explicit Linears(size_t count) : count(count) {}
+  std::string_view name() const override { return "linears"; }
+  Types infer(const Types& in) const override {
+    require(in.size() == 1 + count || in.size() == 1 + 2 * count, *this, in,
+            "needs a bias for every weight or for none");
+    Types out;
+    for (size_t i = 0; i < count; ++i) out.push_back(Linear().infer(inputs_of(i, in))[0]);
+    return out;
+  }
+
+  // Those of Linear.
+  template <typename List>
+  std::vector<typename List::value_type> inputs_of(size_t output, const List& in) const {
+    if (in.size() == 1 + count) return {in[0], in[1 + output]};
+    return {in[0], in[1 + output], in[1 + count + output]};
+  }
+};
 
 // (a, b, weight, [bias]) -> (a + b, its norm)
 struct AddNorm final : Op {

@@ -110,6 +110,34 @@ struct Concat final : Op {
   }
 };
 
+// (dy[T, H * D]) -> [T, D]
+struct SumHeads final : Op {
+  int64_t heads;
+
+  explicit SumHeads(int64_t heads) : heads(heads) {}
+  std::string_view name() const override { return "sum_heads"; }
+  Types infer(const Types& in) const override {
+    require(in.size() == 1 && in[0].width() % heads == 0, *this, in, "needs whole heads");
+    return {in[0].with_dim(1, in[0].width() / heads)};
+  }
+};
+
+// (x[T, D]) -> [T, H * D], the same in every head.
+struct RepeatHeads final : Op {
+  int64_t heads;
+
+  explicit RepeatHeads(int64_t heads) : heads(heads) {}
+  std::string_view name() const override { return "repeat_heads"; }
+  Types infer(const Types& in) const override {
+    require_inputs(*this, in, 1);
+    return {in[0].with_dim(1, heads * in[0].width())};
+  }
+  Values backward(Graph& graph, const Node&, const Values& dy) const override {
+    return {graph.add(SumHeads(heads), dy)};
+  }
+  bool is_cheap() const override { return true; }
+};
+
 // The reverse of Concat; `widths` are those within a head.
 struct Split final : Op {
   int64_t heads;

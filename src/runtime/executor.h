@@ -50,6 +50,7 @@ class Executor {
   Executor(Graph graph, const Backend& backend, const Bindings& bindings = {}, World world = {});
 
   const Graph& graph() const { return *graph_; }
+  const Backend& backend() const { return *backend_; }
   Device device() const { return backend_->device(); }
 
   // Returns the graph's results. Throws Cancelled between two nodes once `cancel` is set.

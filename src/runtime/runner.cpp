@@ -1,5 +1,6 @@
 #include "runtime/runner.h"
 
+#include "passes/fuse_linears.h"
 #include "passes/fuse_row_ops.h"
 #include "schedule/checker.h"
 
@@ -145,6 +146,7 @@ Runner::Runner(std::vector<Stage> stages, RunContext context, const TensorMap* g
       pipeline_(context_.placement->group(Axis::pp)) {
   const Bindings bindings{*context_.weights, gradients ? *gradients : TensorMap()};
   for (Stage& stage : stages) {
+    fuse_linears(stage);
     if (context_.backend->has_cuda_kernels()) fuse_row_ops(stage);
     std::array<Types, 2> received, sent;
     for (Pass pass : {Pass::forward, Pass::backward}) {

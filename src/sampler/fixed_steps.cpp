@@ -37,11 +37,13 @@ void pad(DecodeBatch& batch, int64_t rows, const Sizes& cache_sizes) {
   batch.states_to.resize(rows, spare(symbols::kStates));
 }
 
-// Elsewhere ATen's grouped product reads its offsets on the host.
+// On some cards ATen's grouped product reads its offsets on the host.
 bool can_replay_experts(const Executor& executor) {
   const std::optional<GpuModel> gpu = GpuModel::of(executor.device());
   const auto is_grouped = [](const Node& node) { return node.as<ops::GroupedLinear>() != nullptr; };
+  const Backend& backend = executor.backend();
   return !gpu || gpu->has_grouped_products() ||
+         backend.find("grouped_linear") != backend.fallback("grouped_linear") ||
          std::ranges::none_of(executor.graph().nodes(), is_grouped);
 }
 

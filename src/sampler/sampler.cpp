@@ -177,8 +177,22 @@ void Sampler::keep_activations(const Recorder::Extent& extent) {
       std::make_unique<Runner>(compile(recorder_.nodes()).stages, model_.run_context());
 }
 
+// Recordings hold the cache's addresses, so they last only as long as its memory. That stays once
+// a whole update has shown that there is ample room beside it.
+bool Sampler::should_keep_recordings() const {
+  if (!fixed_steps_ || fixed_steps_->replays() == 0 || model_.samples_from_copies() ||
+      model_.revision == first_revision_) {
+    return false;
+  }
+  double bytes = peak_memory(model_.device());
+  for (const CacheInput& cache : caches_)
+    bytes += feed_.sizes.at(cache.pool()) * cache.slot_bytes();
+  return bytes < 0.75 * total_memory(model_.device());
+}
+
 void Sampler::release() {
   clear_cache();
+  if (should_keep_recordings()) return;
   fixed_steps_.reset();
   feed_ = {};
   if (model_.samples_from_copies()) runner_.reset();

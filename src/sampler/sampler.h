@@ -47,6 +47,7 @@ class Sampler final : public Resident {
   void clear_cache();
   // The runner holds any copies of the weights until those change or their memory is needed.
   void take_weights();
+  bool should_keep_recordings() const;
   // Gives the cache's tensors the rows that the batcher now counts on.
   void grow_cache();
   TensorMap run(DecodeBatch& batch);
@@ -55,7 +56,8 @@ class Sampler final : public Resident {
   Model& model_;
   SamplerOptions options_;
   int64_t revision_;  // Of the weights behind the cache.
-  Routers routers_;   // Those that are recorded.
+  int64_t first_revision_ = revision_;
+  Routers routers_;  // Those that are recorded.
   std::vector<CacheInput> caches_;
   std::deque<Batcher> batchers_;  // By replica.
   std::vector<Stage> stages_;

@@ -42,26 +42,19 @@ struct Post {
   int beat;  // On which its data are ready.
   int slot;  // The number of this rank's computes that come before it.
 
-  // Both ends compute the same key. On one beat, activations go before gradients.
-  auto link_order() const {
+  // Both ends compute the same key, and no other transfer has it. On one beat, activations go
+  // before gradients.
+  auto order() const {
     const bool from_lower_stage =
         (action.kind == ActionKind::send) == (action.pass == Pass::forward);
     const int boundary = action.stage - (from_lower_stage ? 0 : 1);
-    return std::tuple(action.peer, beat, action.pass, boundary);
+    return std::tuple(beat, action.pass, boundary);
   }
 };
 
-// One rank's transfers, link by link in each link's order. A receive has the slot that it would
-// like.
+// One rank's transfers, in order. A receive has the slot that it would like.
 std::vector<Post> posts_of(const Pipeline& pipeline, int rank, const Actions& computes,
                            PassTable<int>& ends) {
-  const bool is_ring = pipeline.ranks() > 2 && pipeline.chunks() > 1 && !pipeline.is_v_shaped();
-  const auto computes_before = [&](int beat) {
-    const auto later = std::ranges::partition_point(computes, [&](const Action& action) {
-      return ends[action] - beats_of(pipeline, action.pass) < beat;
-    });
-    return static_cast<int>(later - computes.begin());
-  };
   std::vector<Post> posts;
   for (int i = 0; i < std::ssize(computes); ++i) {
     const auto& [kind, pass, stage, micro_batch, peer] = computes[i];
@@ -70,7 +63,7 @@ std::vector<Post> posts_of(const Pipeline& pipeline, int rank, const Actions& co
       const int ready = ends(pass, *source, micro_batch);
       posts.push_back({{ActionKind::receive, pass, stage, micro_batch, pipeline.rank_of(*source)},
                        ready,
-                       is_ring ? computes_before(ready) : std::max(i - kReceiveLookahead, 0)});
+                       std::max(i - kReceiveLookahead, 0)});
     }
     const auto target = target_stage(pipeline, computes[i]);
     if (target && pipeline.rank_of(*target) != rank) {
@@ -79,21 +72,18 @@ std::vector<Post> posts_of(const Pipeline& pipeline, int rank, const Actions& co
                        i + 1});
     }
   }
-  std::ranges::sort(posts, {}, &Post::link_order);
+  std::ranges::sort(posts, {}, &Post::order);
   return posts;
 }
 
-// Moves receives until slots rise along each link. Sends already rise, and stay where they are.
-void fit_to_links(std::vector<Post>& posts) {
-  const auto same_link = [&](size_t i) { return posts[i - 1].action.peer == posts[i].action.peer; };
+// Moves receives until slots rise. Sends already rise, and stay where they are.
+void fit_to_order(std::vector<Post>& posts) {
   for (size_t i = posts.size(); i-- > 1;) {
-    if (same_link(i) && posts[i - 1].action.kind == ActionKind::receive) {
+    if (posts[i - 1].action.kind == ActionKind::receive)
       posts[i - 1].slot = std::min(posts[i - 1].slot, posts[i].slot);
-    }
   }
-  for (size_t i = 1; i < posts.size(); ++i) {
-    if (same_link(i)) posts[i].slot = std::max(posts[i].slot, posts[i - 1].slot);
-  }
+  for (size_t i = 1; i < posts.size(); ++i)
+    posts[i].slot = std::max(posts[i].slot, posts[i - 1].slot);
 }
 
 }  // namespace
@@ -104,8 +94,7 @@ std::vector<Actions> add_transfers(const Pipeline& pipeline, const std::vector<A
   std::vector<Actions> lists(computes.size());
   for (int rank = 0; rank < pipeline.ranks(); ++rank) {
     std::vector<Post> posts = posts_of(pipeline, rank, computes[rank], ends);
-    fit_to_links(posts);
-    std::ranges::stable_sort(posts, {}, &Post::slot);
+    fit_to_order(posts);
 
     Actions& list = lists[rank];
     list.reserve(computes[rank].size() + posts.size());

@@ -178,19 +178,21 @@ DeviceChecks check_device_kernels(Device device, std::string_view kernels, DType
   // Otherwise cuBLAS may add up the parts of a long sum in bf16.
   if (device.is_cuda()) at::globalContext().setAllowBF16ReductionCuBLAS(false);
   DeviceChecker checker(device, activations, seed);
-  if (kernels != "reference") checker.check_set("aten", "reference");
-  if (kernels == "cuda") checker.check_set("cuda", "aten");
+  const auto& sets = Backend::kDeviceSets;
+  for (size_t i = 0; sets.at(i) != kernels; ++i)
+    checker.check_set(std::string(sets.at(i + 1)), std::string(sets[i]));
   return checker.result;
 }
 
 std::optional<std::string> device_kernel_set(std::string_view kernels, Device device) {
   if (const char* chosen = std::getenv("TREADLE_KERNELS"); kernels == "auto" && chosen && *chosen)
     kernels = chosen;
-  if (device.is_cpu() && kernels != "aten" && kernels != "cuda") return std::nullopt;
+  const bool is_device_set = std::ranges::count(Backend::kDeviceSets, kernels) > 0;
+  if (device.is_cpu() && (!is_device_set || kernels == "reference")) return std::nullopt;
   if (kernels != "auto") return std::string(kernels);
   const std::optional<GpuModel> gpu = GpuModel::of(device);
   const bool takes_ours = device.is_cuda() && (!gpu || gpu->has_bf16_products());
-  return takes_ours && cuda_kernels_built() ? "cuda" : "aten";
+  return takes_ours && cuda_kernels_built() ? "cuda" : "cudnn";
 }
 
 const Backend& choose_backend(std::string_view kernels, Device device, DType activations) {

@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "backends/aten/cudnn.h"
 #include "backends/packed.h"
 #include "ops/attention.h"
 #include "ops/dispatch.h"
@@ -61,6 +62,7 @@ class SampleMaker {
     add_fused(/*head_dim=*/64);
     add_real_attention(t_, t_);
     add_many_latent_heads();
+    add_long_attention();
 
     // Five samples, whose pages lie scattered behind a prompt that some of them share.
     constexpr int32_t kPage = 16, kPages = 80;
@@ -74,6 +76,9 @@ class SampleMaker {
     }
     decoding_ = layout;
     add_real_attention(std::ssize(layout), kPages * kPage + 37);
+    // And a prompt that joins them.
+    decoding_->push_back({{5, 30}, {{kPages * kPage, 37}}});
+    add_grouped_attention(35, kPages * kPage + 37);
   }
 
   std::vector<OpSample> samples;
@@ -110,6 +115,7 @@ class SampleMaker {
     add(ops::View(Type(dtype_, {3 * t_, d})), {x}, {0});
     add(ops::Keys(), {x}, {0});
     add(ops::Scale(0.3), {x}, {0});
+    add(ops::RepeatHeads(3), {x}, {0});
     add(ops::Concat(3), {x, normal({t_, 6})}, {0, 1});
     add(ops::Split(3, {d - 3, 3}), {x}, {0});
     add(ops::Gather(dtype_), {x, ids(50, t_)}, {0});
@@ -154,6 +160,8 @@ class SampleMaker {
     add(ops::Linear(), {normal({t_, k}), w, wide_normal({n})}, {0, 1, 2});
     add(ops::Linear(), {normal({1, k}), w}, {0, 1});
     add(ops::Linear(), {normal({0, k}), w}, {0, 1});
+    add(ops::Linears(3), {normal({t_, k}), w, normal({n + 3, k}, 0.2), w * 2}, {});
+    add(ops::Linears(2), {normal({2, k}), w, w * 2, wide_normal({n}), wide_normal({n})}, {});
     add(ops::AddLowRank(0.5), {w, wide_normal({3, k}), wide_normal({n, 3})}, {0, 1, 2});
     if (dtype_ == DType::bf16) {
       add(ops::Linear(/*widens=*/true), {normal({t_, k}), w}, {0, 1});
@@ -316,6 +324,16 @@ class SampleMaker {
     add(ops::GatedHalves(ops::Nonlinearity::silu), {x * 3}, {0});
   }
 
+  // Long enough for cuDNN, in both calls, and with every size to be padded.
+  void add_long_attention() {
+    forest_ = {};
+    forest_.add_segment(Tokens(30), -1);
+    for (int64_t length : {aten::Cudnn::kLeastQueries + 1, int64_t{20}})
+      forest_.add_segment(Tokens(length), 0);
+    const int64_t t = std::ssize(forest_.tokens);
+    add(ops::Attention(64, 0.125), {normal({t, 128}), normal({t, 64}), normal({t, 64})}, {0, 1, 2});
+  }
+
   // A GPU takes many heads in another way than few.
   void add_many_latent_heads() {
     constexpr int64_t kHeads = 64, kWidth = 576;
@@ -350,7 +368,7 @@ class SampleMaker {
     add(ops::Sample(), {wide_normal({4, kVocab}, 4), ids(8, 4), uniforms, sampling_rules(4)}, {});
   }
 
-  void add_real_attention(int64_t queries, int64_t keys) {
+  void add_grouped_attention(int64_t queries, int64_t keys) {
     for (const auto& [kv_heads, d] : {std::pair<int64_t, int64_t>(2, 128), {4, 64}}) {
       add(ops::Attention(d, 1 / std::sqrt(d)),
           {normal({queries, 4 * d}), normal({keys, kv_heads * d}), normal({keys, kv_heads * d})},
@@ -359,6 +377,10 @@ class SampleMaker {
     std::vector<Tensor> inputs = samples.back().inputs;
     inputs.push_back(wide_normal({4}));
     add(ops::Attention(64, 0.125, /*window=*/24), inputs, {0, 1, 2, 3});
+  }
+
+  void add_real_attention(int64_t queries, int64_t keys) {
+    add_grouped_attention(queries, keys);
     // Small integers, whose sums are exact in any order.
     constexpr int64_t kHeads = 16, kWidth = 576, kIndexHeads = 32, kIndexWidth = 128;
     std::vector<Tensor> indexer = {normal({queries, kIndexHeads * kIndexWidth}).round(),

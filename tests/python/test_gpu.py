@@ -4,8 +4,9 @@ import json
 import os
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import treadle
-from gpus import needs_gpus
+from gpus import PRETEND, needs_gpus, pretend_device
 from samples import GLM, LLAMA, REWARDS, ROOT, read_jsonl
 from treadle import engine
 from treadle.distributed import gpus
@@ -21,6 +22,8 @@ from treadle.distributed.context import RankContext
 from treadle.distributed.group import RankGroup
 from treadle.model.distributed import DistributedModel
 from treadle.recipe.sections import ParallelSettings
+from treadle.roles import messages, weight_sync
+from treadle.roles.worker import Worker
 
 RECIPE = {
     "task": "sft",
@@ -59,7 +62,9 @@ def test_every_kernel_for_a_gpu_agrees_with_its_reference(device, dtype):
     checks = engine.check_kernels(device=device, dtype=dtype, kernels=kernels, seed=3)
     assert [check for check in checks if not check["passed"]] == []
     ours = {"cuda"} if device == "cuda" and engine.cuda_kernels_built() else set()
-    assert {check["kernels"] for check in checks} == {"aten"} | ours
+    assert {check["kernels"] for check in checks} == {"aten"} | (
+        {"cudnn"} if device == "cuda" else set()
+    ) | ours
     if device == "cuda" and not ours:
         pytest.skip("treadle's own kernels were not built: nvcc was not found")
 
@@ -111,6 +116,49 @@ def test_decoding_replays_cuda_graphs_and_draws_the_same(device, config, monkeyp
     assert steps == 11
     monkeypatch.setenv("TREADLE_CUDA_GRAPHS", "0")
     assert draw() == (replayed, 0)
+
+
+class WorkerInThread:
+    """As a `WorkerConnection`, since only this process has the pretend device."""
+
+    def __init__(self, held):
+        self.held, self.host, self.is_local, self.lost = held, None, True, None
+        self.spec, self.requests, self._replies = SimpleNamespace(name="rollout 0"), [], deque()
+        self.worker = Worker(held.enter_context(RankGroup(ParallelSettings())), None, None)
+        self._thread = held.enter_context(ThreadPoolExecutor(1))
+
+    def post(self, request):
+        self.requests.append(type(request))
+        self._replies.append(self._thread.submit(self.worker.handle, request))
+
+    def reply(self):
+        return self._replies.popleft().result()
+
+    def ask(self, request):
+        self.post(request)
+        return self.reply()
+
+
+def test_only_a_sampler_on_another_device_gets_its_weights_without_the_host(monkeypatch):
+    pretend_device()
+    monkeypatch.setattr(weight_sync, "BUCKET_BYTES", 4096)
+    weights, rows = treadle.Source(config=LLAMA).weights(dtype="bfloat16"), [[5, 6, 7, 8]]
+    with ExitStack() as held:
+        own = replace(weights, device=f"{PRETEND}:0", seed=1)
+        model = DistributedModel(held.enter_context(RankGroup(ParallelSettings())), own)
+        sender, workers = weight_sync.WeightSender(model), [WorkerInThread(held) for _ in range(2)]
+        for index, worker in enumerate(workers):
+            described = json.dumps(vars(replace(weights, device=f"{PRETEND}:{index}")))
+            sender.connect(worker, worker.ask(messages.Load(described, "")).devices)
+            assert worker.worker._model.score(rows) != model.score(rows)
+        assert [messages.MapRing in worker.requests for worker in workers] == [True, False]
+
+        with monkeypatch.context() as patch:
+            patch.delattr(DistributedModel, "read_weights")
+            sender.send(workers[1:])
+        assert workers[1].worker._model.score(rows) == model.score(rows)
+        sender.send(workers)
+        assert all(worker.worker._model.score(rows) == model.score(rows) for worker in workers)
 
 
 NCCL_ALONE = """

@@ -1,11 +1,16 @@
 """Which GPU a rank takes, and NCCL among the ranks' GPUs."""
 
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
 from treadle.base.errors import InputError
+
+_ENVIRONMENT = threading.Lock()
 
 
 def local_rank(rank_in_run: int) -> int:
@@ -47,7 +52,28 @@ def require_apart(role: str, identities: list[str]) -> None:
         )
 
 
-def add_nccl(group: Any, name: str, store: Any, gpu: str, timeout: float, *, one_host: bool) -> Any:
+@contextmanager
+def _only_cleaning_up() -> Iterator[None]:
+    """A backend reads from this variable, as it is made, what to do when a transfer fails."""
+    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    with _ENVIRONMENT:
+        before, os.environ[name] = os.environ.get(name), "2"
+        try:
+            yield
+        finally:
+            os.environ.pop(name) if before is None else os.environ.update({name: before})
+
+
+def add_nccl(
+    group: Any,
+    name: str,
+    store: Any,
+    gpu: str,
+    timeout: float,
+    *,
+    one_host: bool,
+    fatal: bool = True,
+) -> Any:
     """Gives a process group a backend for tensors on a GPU.
 
     torch may publish NCCL's id under `name`, so all the group's members must give the same.
@@ -55,6 +81,8 @@ def add_nccl(group: Any, name: str, store: Any, gpu: str, timeout: float, *, one
     A pipeline needs a communicator and a stream for each pair of ranks, or a transfer to one
     neighbour would wait behind one from the other. Newer versions of torch have a class apart
     for that.
+
+    Unless it is `fatal`, a failure ends only this backend, and not the process.
     """
     import torch
 
@@ -69,9 +97,10 @@ def add_nccl(group: Any, name: str, store: Any, gpu: str, timeout: float, *, one
     options = c10d.ProcessGroupNCCL.Options()
     options._timeout, options.group_name = timedelta(seconds=timeout), name
     arguments = (c10d.PrefixStore("nccl", store), group.rank(), group.size(), options)
-    if hasattr(c10d, "ProcessGroupNCCLLazy"):
-        nccl = c10d.ProcessGroupNCCLLazy(*arguments, torch.device(gpu))
-    else:
-        nccl = c10d.ProcessGroupNCCL(*arguments)
+    with nullcontext() if fatal else _only_cleaning_up():
+        if hasattr(c10d, "ProcessGroupNCCLLazy"):
+            nccl = c10d.ProcessGroupNCCLLazy(*arguments, torch.device(gpu))
+        else:
+            nccl = c10d.ProcessGroupNCCL(*arguments)
     group._register_backend(torch.device("cuda"), c10d.ProcessGroup.BackendType.NCCL, nccl)
     return nccl

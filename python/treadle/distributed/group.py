@@ -74,7 +74,7 @@ class RankGroup:
         self.settings, self.role, self.size = settings, role, settings.ranks
         self.context = Shared(self, context.RankContext(0), 0)
         self._launch, self._cores, self._hints = launch, cores, dict[str, float]()
-        self.first_rank = first_rank
+        self.first_rank, self.gpus = first_rank, list[str]()
         self._supervisor: Supervisor | None = None
         self._launcher_watch: Supervisor | None = None
         self._started, self._initialized = bool(launch), self.size == 1 and not cores

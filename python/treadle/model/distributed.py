@@ -25,8 +25,8 @@ class DistributedModel:
         """Loads it. `shared.call(name, ...)` reaches any other method of `engine.Model`."""
         context, layout = rank_group.context, weights.fitted(rank_group.layout)
         if weights.device == "cuda" and not context.local.gpu:
-            found = rank_group.gather(take_gpu, context, rank_group.first_rank)
-            gpus.require_apart(rank_group.role, found)
+            rank_group.gpus = rank_group.gather(take_gpu, context, rank_group.first_rank)
+            gpus.require_apart(rank_group.role, rank_group.gpus)
         if needed := weights.process_groups(layout):
             # Apart from loading, which may fail: a rank's end does not free those that connect.
             rank_group.gather(_connect, context, needed, rank_group.settings.timeout)
@@ -44,6 +44,11 @@ class DistributedModel:
     @property
     def device(self) -> str:
         return self.shared.local.device
+
+    @property
+    def devices(self) -> list[str]:
+        """By rank, names that mean the same device in every process."""
+        return self.rank_group.gpus or [self.device] * self.rank_group.size
 
     def score(self, sequences: Sequence[Sequence[int]], **options: Any) -> list[list[float]]:
         scored: list[list[float]] = self.shared.call("score", sequences, **options)
@@ -76,6 +81,10 @@ class DistributedModel:
 
     def read_weights(self, bucket_bytes: int, index: int, out: bytearray | memoryview) -> None:
         self.shared.call("read_weights", bucket_bytes, index, LeaderOnly(out))
+
+    def gather_weights(self, bucket_bytes: int, index: int) -> "engine.DeviceBytes":
+        bucket: engine.DeviceBytes = self.shared.call("gather_weights", bucket_bytes, index)
+        return bucket
 
     def make_trainer(self, **options: Any) -> Trainer:
         return self.rank_group.create(_make_trainer, self.shared, **options)

@@ -76,6 +76,9 @@ class JoinBroadcast:
 
     name: str
     size: int
+    port: int
+    """That of the controller's store on loopback, where no launcher has one."""
+    between_devices: bool
 
 
 @dataclass
@@ -120,6 +123,7 @@ class Reply:
     mapped: bool = False
     draws: str = ""
     version: int = 0
+    devices: list[str] = field(default_factory=list)
 
 
 Report = Hello | Reply | Failure | Signalled

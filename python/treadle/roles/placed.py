@@ -202,16 +202,17 @@ class PlacedRoles:
             return teacher_weights(recipe, self._teacher)
         return self._source.reference_weights(dtype=recipe.model.dtype, seed=recipe.train.seed)
 
-    def _load(self, worker: WorkerConnection, weights: Weights) -> None:
-        worker.ask(messages.Load(json.dumps(vars(weights)), numerics(self._actor.model.rank_group)))
+    def _load(self, worker: WorkerConnection, weights: Weights) -> messages.Reply:
+        own = numerics(self._actor.model.rank_group)
+        return worker.ask(messages.Load(json.dumps(vars(weights)), own))
 
     def _load_reference(self, worker: WorkerConnection) -> None:
         self._load(worker, self._reference_weights())
 
     def _load_sampler(self, worker: WorkerConnection) -> None:
         with self._actor.stored() as weights:
-            self._load(worker, weights)
-        self._sender.connect(worker)
+            loaded = self._load(worker, weights)
+        self._sender.connect(worker, loaded.devices)
 
     def _send_weights(self, workers: Sequence[WorkerConnection]) -> None:
         with self._actor.steady:

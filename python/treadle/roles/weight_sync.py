@@ -1,14 +1,14 @@
 """Moves the actor's changing weights to samplers of any layout, a bucket at a time.
 
-The controller gathers each bucket into a small ring of shared memory. A sampler on its host reads
-the bucket there, and another gets it by broadcast, while the controller gathers the next.
+Samplers on other GPUs get each bucket by a broadcast from the controller's GPU. For the rest the
+controller gathers it into a small ring of shared memory: a sampler on its host reads it there, and
+another gets it by broadcast. Meanwhile the controller gathers the next.
 """
 
 import mmap
 import os
 import secrets
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,10 +16,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.base.progress import note
-from treadle.distributed import child
+from treadle.distributed import child, gpus
 from treadle.distributed.context import RankContext, drop_group, make_group
 from treadle.distributed.group import RankGroup, call_method
-from treadle.distributed.launcher import LaunchInfo, distributed, find_launch
+from treadle.distributed.launcher import (
+    LOOPBACK,
+    LaunchInfo,
+    dial_store,
+    distributed,
+    find_launch,
+    serve_store,
+)
 from treadle.distributed.rpc import method
 from treadle.model.distributed import DistributedModel
 from treadle.roles import messages
@@ -58,24 +65,36 @@ class _Broadcast:
     """The controller, as rank 0, and every rank of one replica: no other replica's end harms it."""
 
     def __init__(
-        self, launch: LaunchInfo, name: str, rank: int, size: int, host: str | None
+        self,
+        request: messages.JoinBroadcast,
+        store: Any,
+        rank: int,
+        host: str | None,
+        model: "engine.Model",
     ) -> None:
-        store = distributed().PrefixStore(name, launch.store())
-        self._group = make_group(store, rank, size, host, 3 * child.SILENCE_SECONDS)
-        self._under_way: deque[Any] = deque()
+        from treadle import engine
 
-    def begin(self, bucket: memoryview) -> None:
-        import torch
+        store, timeout = distributed().PrefixStore(request.name, store), 3 * child.SILENCE_SECONDS
+        self._group, self._nccl = make_group(store, rank, request.size, host, timeout), None
+        self.device = model.device if request.between_devices else None
+        if self.device and self.device.startswith("cuda"):
+            where = (self._group, request.name, store, self.device)
+            self._nccl = gpus.add_nccl(*where, timeout, one_host=not host, fatal=False)
+        self.transfers = engine.Broadcast(self._group.group_name, rank, request.size)
+        if self.device:  # NCCL connects at the first, and would wait for ever for a rank that died.
+            self.transfers.begin(engine.DeviceBytes(1, self.device))
+            self.transfers.finish()
 
-        tensor = torch.frombuffer(bucket, dtype=torch.uint8)
-        self._under_way.append(self._group.broadcast(tensor, 0))
-
-    def finish(self) -> None:
-        self._under_way.popleft().wait()
+    def abort(self) -> None:
+        """Frees the GPU of transfers that will never be met."""
+        if nccl := self._nccl:
+            self._nccl = None
+            nccl.abort()
 
     def close(self) -> None:
+        self.abort()
         drop_group(self._group)
-        del self._group
+        del self.transfers, self._group
 
 
 class WeightSender:
@@ -88,23 +107,24 @@ class WeightSender:
         self._ring = _Ring(_SLOTS * self._stride)
         self._broadcasts: dict[WorkerConnection, _Broadcast] = {}
 
-    def connect(self, worker: WorkerConnection) -> None:
-        ring, launch = self._ring, find_launch()
-        if worker.is_local and worker.ask(messages.MapRing(ring.path, ring.name)).mapped:
-            return
-        if not launch:
-            raise worker.lose(
-                f"{worker.spec.name} cannot map the controller's memory at {ring.path}"
-            )
-        name, size = f"treadle/weights/{secrets.token_hex(16)}", 1 + len(worker.spec.ranks)
-        worker.post(messages.JoinBroadcast(name, size))
+    def connect(self, worker: WorkerConnection, devices: Sequence[str]) -> None:
+        """`devices` are those of the worker's model. NCCL cannot join two ranks on one GPU."""
+        ring, launch, name = self._ring, find_launch(), worker.spec.name
+        direct = "cpu" not in (own := self._model.devices[0], *devices) and own not in devices
+        if not direct:
+            if worker.is_local and worker.ask(messages.MapRing(ring.path, ring.name)).mapped:
+                return
+            note(f"{name} shares no memory with the controller; weights go by broadcast")
+        store = launch.store() if launch else serve_store(LOOPBACK, 0)
+        group, port = f"treadle/weights/{secrets.token_hex(16)}", 0 if launch else store.port
+        worker.post(request := messages.JoinBroadcast(group, 1 + len(devices), port, direct))
         try:
-            self._broadcasts[worker] = _Broadcast(launch, name, 0, size, worker.host)
+            local = self._model.shared.local
+            self._broadcasts[worker] = _Broadcast(request, store, 0, worker.host, local)
         except RuntimeError as error:  # Gloo's errors have no type of their own.
-            raise worker.lose(f"{worker.spec.name} did not join the weight sync: {error}") from None
+            raise worker.lose(f"{name} did not join the weight sync: {error}") from None
         worker.held.callback(lambda: self._broadcasts.pop(worker).close())
         worker.reply()
-        note(f"{worker.spec.name} shares no memory with the controller; weights go by broadcast")
 
     def send(self, workers: Sequence[WorkerConnection]) -> None:
         """A worker that fails on the way is left with `lost` set, and the others go on."""
@@ -118,27 +138,36 @@ class WeightSender:
                     pass
                 except RuntimeError as error:
                     worker.lose(f"{worker.spec.name} broke off the weight sync: {error}")
+                if worker.lost and (broadcast := self._broadcasts.get(worker)):
+                    broadcast.abort()
 
-        model = self._model
+        model, direct = self._model, set(map(self._is_direct, workers))
         for index, size in enumerate(self._sizes):
             if index >= _SLOTS:
                 each(self._await_bucket)
             bucket = messages.Bucket(self._bucket_bytes, index, index % _SLOTS * self._stride, size)
-            model.read_weights(self._bucket_bytes, index, self._ring.slot(bucket))
-            each(self._offer_bucket, bucket)
+            if False in direct:
+                model.read_weights(self._bucket_bytes, index, self._ring.slot(bucket))
+            on_device = model.gather_weights(self._bucket_bytes, index) if True in direct else None
+            each(self._offer_bucket, bucket, on_device)
         for _ in self._sizes[:_SLOTS]:
             each(self._await_bucket)
         each(WorkerConnection.ask, messages.Commit(model.version))
 
-    def _offer_bucket(self, worker: WorkerConnection, bucket: messages.Bucket) -> None:
+    def _is_direct(self, worker: WorkerConnection) -> bool:
+        return bool((broadcast := self._broadcasts.get(worker)) and broadcast.device)
+
+    def _offer_bucket(
+        self, worker: WorkerConnection, bucket: messages.Bucket, on_device: "engine.DeviceBytes"
+    ) -> None:
         worker.post(bucket)
         if broadcast := self._broadcasts.get(worker):
-            broadcast.begin(self._ring.slot(bucket))
+            broadcast.transfers.begin(on_device if broadcast.device else self._ring.slot(bucket))
 
     def _await_bucket(self, worker: WorkerConnection) -> None:
         worker.reply()
         if broadcast := self._broadcasts.get(worker):
-            broadcast.finish()
+            broadcast.transfers.finish()
 
 
 class WeightReceiver:
@@ -153,10 +182,10 @@ class WeightReceiver:
         return all(self._on_each_rank("map", request.path, request.name))
 
     def join_broadcast(
-        self, request: messages.JoinBroadcast, launch: LaunchInfo, host: str | None
+        self, request: messages.JoinBroadcast, launch: LaunchInfo | None, host: str | None
     ) -> None:
-        arguments = (self._rank_group.context, vars(launch), request.name, request.size, host)
-        self._on_each_rank("join", *arguments)
+        own = (self._rank_group.context, self._model)
+        self._on_each_rank("join", *own, vars(request), launch and vars(launch), host)
 
     def take(self, bucket: messages.Bucket) -> None:
         self._on_each_rank("take", self._model, *vars(bucket).values())
@@ -181,23 +210,36 @@ class _RankReceiver:
         return False
 
     def join(
-        self, context: RankContext, launch: dict[str, Any], name: str, size: int, host: str
+        self,
+        context: RankContext,
+        model: "engine.Model",
+        fields: dict[str, Any],
+        launch: dict[str, Any] | None,
+        host: str | None,
     ) -> None:
-        self._memory = memoryview(b"")
+        self._memory, request = memoryview(b""), messages.JoinBroadcast(**fields)
+        store = LaunchInfo(**launch).store() if launch else dial_store(LOOPBACK, request.port)
         address = context.address or host
-        self._broadcast = _Broadcast(LaunchInfo(**launch), name, 1 + context.rank, size, address)
+        self._broadcast = _Broadcast(request, store, 1 + context.rank, address, model)
 
     def take(
         self, model: "engine.Model", bucket_bytes: int, index: int, offset: int, size: int
     ) -> None:
         if self._broadcast:
-            if len(self._memory) < size:
-                self._memory = memoryview(mmap.mmap(-1, size))
-            self._broadcast.begin(bucket := self._memory[:size])
-            self._broadcast.finish()
+            self._broadcast.transfers.begin(bucket := self._room(size, self._broadcast.device))
+            self._broadcast.transfers.finish()
         else:
             bucket = self._memory[offset:][:size]
         model.write_weights(bucket_bytes, index, bucket)
+
+    def _room(self, size: int, device: str | None) -> "engine.DeviceBytes | memoryview":
+        from treadle import engine
+
+        if device:
+            return engine.DeviceBytes(size, device)
+        if len(self._memory) < size:
+            self._memory = memoryview(mmap.mmap(-1, size))
+        return self._memory[:size]
 
 
 @method

@@ -41,6 +41,7 @@ class Worker:
                 self._receiver = WeightReceiver(self._model)
                 on_gpu = self._model.device != "cpu"
                 self._record_routing = on_gpu or request.numerics != numerics(self._rank_group)
+                return Reply(devices=self._model.devices)
             case messages.Sample():
                 return self._sample(request)
             case messages.OpenSampler():
@@ -55,7 +56,6 @@ class Worker:
             case messages.MapRing():
                 return Reply(mapped=self._receiver.map_ring(request))
             case messages.JoinBroadcast():
-                assert self._launch
                 self._receiver.join_broadcast(request, self._launch, self._host)
             case messages.Bucket():
                 self._receiver.take(request)

@@ -9,7 +9,7 @@
 
 #include <ATen/ops/logaddexp.h>
 
-#include "backends/aten/flash.h"
+#include "backends/aten/cudnn.h"
 #include "backends/aten/products.h"
 #include "backends/backend.h"
 
@@ -66,7 +66,7 @@ class CallMaker {
     if (queries_.empty()) return std::nullopt;
     return Call{
         {to_device(to_tensor(query_starts_), device), to_device(to_tensor(key_starts_), device),
-         max_queries_, max_keys_, causal, window},
+         max_queries_, max_keys_, causal, window, query_starts_ == key_starts_},
         {queries_, device},
         {keys_, device}};
   }
@@ -150,6 +150,7 @@ void attend_to_cache(const KernelCall& c, const KeyTable& table) {
   if (has_sinks) add_sinks(c.output(0), lse.t(), c.in[3]);
 }
 
+template <bool kWithCudnn>
 void attention(const KernelCall& c) {
   const auto& op = c.op<ops::Attention>();
   if (c.in[0].size(0) == 0 || !Flash::takes(c.in[0], op.head_dim)) return run_widened_reference(c);
@@ -159,9 +160,13 @@ void attention(const KernelCall& c) {
 
   const Heads heads{op.head_dim};
   const auto run = [&](const Call& call) {
-    const auto [out, lse] = call.flash.forward(heads.split(call.queries.of(c.in[0])),
-                                               heads.split(call.keys.of(c.in[1])),
-                                               heads.split(call.keys.of(c.in[2])), op.scale);
+    const Tensor q = heads.split(call.queries.of(c.in[0]));
+    const auto by = [&](const auto& library) {
+      return library.forward(q, heads.split(call.keys.of(c.in[1])),
+                             heads.split(call.keys.of(c.in[2])), op.scale);
+    };
+    const Cudnn cudnn{call.flash};
+    const auto [out, lse] = kWithCudnn && cudnn.takes(q) ? by(cudnn) : by(call.flash);
     return std::pair(out, lse.t());
   };
   const Plan& plan = Plan::of(c);
@@ -180,6 +185,7 @@ void attention(const KernelCall& c) {
 }
 
 // Given the merged output and log-sum-exp, each call's backward pass gives its keys' exact terms.
+template <bool kWithCudnn>
 void attention_grad(const KernelCall& c) {
   const auto& op = c.op<ops::AttentionGrad>();
   const Tensor &q = c.in[1], &k = c.in[2], &v = c.in[3];
@@ -188,9 +194,14 @@ void attention_grad(const KernelCall& c) {
   const Heads heads{op.head_dim};
   const auto run = [&](const Call& call) {
     const auto own = [&](const Tensor& x) { return heads.split(call.queries.of(x)); };
-    std::array<Tensor, 3> grads = call.flash.backward(
-        own(c.in[0]), own(q), heads.split(call.keys.of(k)), heads.split(call.keys.of(v)),
-        own(c.in[4]), call.queries.of(c.in[5]).t().contiguous(), op.scale);
+    const Tensor queries = own(q);
+    const auto by = [&](const auto& library) {
+      return library.backward(own(c.in[0]), queries, heads.split(call.keys.of(k)),
+                              heads.split(call.keys.of(v)), own(c.in[4]),
+                              call.queries.of(c.in[5]).t().contiguous(), op.scale);
+    };
+    const Cudnn cudnn{call.flash};
+    std::array<Tensor, 3> grads = kWithCudnn && cudnn.takes(queries) ? by(cudnn) : by(call.flash);
     for (Tensor& grad : grads) grad = heads.join(grad);
     return grads;
   };
@@ -216,8 +227,13 @@ void attention_grad(const KernelCall& c) {
 }  // namespace aten
 
 void add_aten_attention_kernels(KernelTable& table) {
-  table["attention"] = aten::attention;
-  table["attention_grad"] = aten::attention_grad;
+  table["attention"] = aten::attention<false>;
+  table["attention_grad"] = aten::attention_grad<false>;
+}
+
+void add_cudnn_kernels(KernelTable& table) {
+  table["attention"] = aten::attention<true>;
+  table["attention_grad"] = aten::attention_grad<true>;
 }
 
 }  // namespace treadle

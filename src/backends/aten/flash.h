@@ -14,7 +14,8 @@ struct Flash {
   Tensor query_starts, key_starts;
   int64_t max_queries = 0, max_keys = 0;  // No sequence has more.
   bool causal = false;                    // If so, a sequence's last query sees all its keys.
-  int64_t window = 0;  // With `causal`, a query sees only its last so many; 0 for all.
+  int64_t window = 0;      // With `causal`, a query sees only its last so many; 0 for all.
+  bool is_square = false;  // Whether each sequence has as many keys as queries.
 
   static bool takes(const Tensor& q, int64_t head_dim);
 

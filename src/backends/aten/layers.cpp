@@ -10,7 +10,7 @@
 
 #include "backends/aten/products.h"
 #include "backends/backend.h"
-#include "ops/norm.h"
+#include "ops/fused.h"
 
 namespace treadle {
 namespace aten {
@@ -20,6 +20,35 @@ void linear(const KernelCall& c) {
   write_product(c.output(0), c.in[0], c.in[1].t());
   if (c.in.size() == 3) c.output(0).add_(c.in[2]);
 }
+
+// Whether one batched product can take both, which are parts of the model's buffer.
+bool are_a_pair(const Tensor& first, const Tensor& second) {
+  return first.sizes() == second.sizes() && first.is_alias_of(second) &&
+         first.storage_offset() < second.storage_offset();
+}
+
+// A product of few rows leaves most of a GPU idle, so equal ones go two at a time.
+void linears(const KernelCall& c) {
+  constexpr int64_t kFewRows = 512;
+  const Tensor& x = c.in[0];
+  const std::span<const Tensor> weights = c.in.subspan(1, c.out.size());
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const Tensor& w = weights[i];
+    if (x.size(0) > kFewRows || i + 1 == weights.size() || !are_a_pair(w, weights[i + 1]) ||
+        w.dtype() != x.dtype()) {
+      write_product(c.output(i), x, w.t());
+      continue;
+    }
+    const int64_t distance = weights[i + 1].storage_offset() - w.storage_offset();
+    const Tensor both = w.as_strided({2, w.size(1), w.size(0)}, {distance, 1, w.size(1)});
+    const Tensor y = product(x.expand({2, -1, -1}), both, x.scalar_type());
+    c.set(i, y[0]);
+    c.set(++i, y[1]);
+  }
+  for (size_t i = 0; const Tensor& bias : c.in.subspan(1 + weights.size()))
+    c.output(i++).add_(bias);
+}
+
 void linear_input_grad(const KernelCall& c) { write_product(c.output(0), c.in[0], c.in[1]); }
 void linear_weight_grad(const KernelCall& c) {
   add_product(c.accumulator(0), c.in[0].t(), c.in[1]);
@@ -96,6 +125,7 @@ void norm_grad(const KernelCall& c) {
 
 void add_aten_layer_kernels(KernelTable& table) {
   table["linear"] = aten::linear;
+  table["linears"] = aten::linears;
   table["linear_input_grad"] = aten::linear_input_grad;
   table["linear_weight_grad"] = aten::linear_weight_grad;
   table["activation"] = aten::activation;

@@ -83,6 +83,15 @@ void linear(const KernelCall& c) {
                          floats(c.output(0)));
 }
 
+void linears(const KernelCall& c) {
+  c10::SmallVector<cpu::Projection, 8> projections;
+  for (size_t i = 0; i < c.out.size(); ++i) {
+    projections.push_back(
+        {matrix(c.in[1 + i]), optional_input(c, 1 + c.out.size() + i), floats(c.output(i))});
+  }
+  c.backend.cpu().linears(floats(c.in[0]), c.in[0].size(0), projections);
+}
+
 void linear_input_grad(const KernelCall& c) {
   c.backend.cpu().linear_input_grad(floats(c.in[0]), c.in[0].size(0), matrix(c.in[1]),
                                     floats(c.output(0)));
@@ -217,6 +226,7 @@ void add_tuned_layer_kernels(KernelTable& table) {
   table["split"] = invariant(tuned::split);
   table["add_low_rank"] = invariant(tuned::add_low_rank);
   table["linear"] = invariant(tuned::linear);
+  table["linears"] = invariant(tuned::linears);
   table["linear_input_grad"] = tuned::linear_input_grad;
   table["linear_weight_grad"] = tuned::linear_weight_grad;
   table["bias_grad"] = tuned::bias_grad;

@@ -15,19 +15,48 @@ cuda::VisibleKeys visible_keys(const KernelCall& c, int64_t window = 0) {
           ints(table.key_counts), table.max_keys};
 }
 
-// Where queries share their keys, flash attention is faster.
+// The queries from `first` on, as a call of their own to the set below.
+void hand_on_rest(const KernelCall& c, int32_t first) {
+  struct Rest {
+    AttentionLayout layout;
+    mutable LayoutCache cache;
+  };
+  const Rest& rest = c.cache.get<Rest>([&] {
+    Rest own{{c.layout.begin() + first, c.layout.end()}};
+    for (AttentionSegment& segment : own.layout) segment.queries.begin -= first;
+    return own;
+  });
+  std::vector<Tensor> inputs(c.in.begin(), c.in.end());
+  inputs[0] = inputs[0].slice(0, first);
+  std::vector<OutputSlot> outputs;
+  for (const OutputSlot& slot : c.out)
+    outputs.push_back({{inputs[0].size(0), slot.shape[1]}, slot.dtype, slot.wanted});
+  KernelCall{c.base_op, c.backend, c.arena, rest.layout, inputs, outputs, rest.cache}.fall_back();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].wanted) c.output(i).slice(0, first).copy_(outputs[i].tensor);
+  }
+}
+
+// The steps of decoding, which lead a pass, read their keys where they lie. Where queries share
+// their keys, flash attention is faster, although it takes a copy.
 bool attention(const KernelCall& c, Launcher& l) {
   const auto& op = c.op<ops::Attention>();
-  if (std::ssize(c.layout) < c.in[0].size(0) || !c.key_table(op.window).one_query_each)
-    return false;
+  const int32_t single = count_single_queries(c.layout);
+  if (single == 0) return false;
+  cuda::VisibleKeys keys = visible_keys(c, op.window);
+  keys.queries = single;
   const auto head_dim = static_cast<int>(op.head_dim);
-  const bool ran = l.kernels.attention(
-      l,
-      {visible_keys(c, op.window), width(c.in[0]) / head_dim, width(c.in[1]) / head_dim, head_dim,
-       head_dim, static_cast<float>(op.scale), in(c.in[0]), in(c.in[1]), in(c.in[2])},
-      out(c.output(0)), out(c.output(1)));
-  if (ran && c.in.size() == 4) aten::add_sinks(c.output(0), c.output(1), c.in[3]);
-  return ran;
+  const Tensor y = c.output(0).narrow(0, 0, single), lse = c.output(1).narrow(0, 0, single);
+  if (!l.kernels.attention(
+          l,
+          {keys, width(c.in[0]) / head_dim, width(c.in[1]) / head_dim, head_dim, head_dim,
+           static_cast<float>(op.scale), in(c.in[0]), in(c.in[1]), in(c.in[2])},
+          out(y), out(lse))) {
+    return false;
+  }
+  if (c.in.size() == 4) aten::add_sinks(y, lse, c.in[3]);
+  if (single < c.in[0].size(0)) hand_on_rest(c, single);
+  return true;
 }
 
 // From (q, kv, [selection]).

@@ -1,8 +1,9 @@
-// Routing and the experts' permutation on the CUDA kernels.
+// Routing, the experts' permutation and their products on the CUDA kernels.
 
 #include "ops/experts.h"
 
 #include "backends/cuda/launcher.h"
+#include "backends/gpu.h"
 
 namespace treadle::cuda_ops {
 namespace {
@@ -50,12 +51,38 @@ bool combine_grad(const KernelCall& c, Launcher& l) {
   return true;
 }
 
+// From a matrix for each group, or its gradient.
+cuda::Groups groups_of(const KernelCall& c, const Tensor& w) {
+  return {c.in[0].size(0), static_cast<int>(w.size(0)), static_cast<int>(w.size(1)), width(w),
+          ints(c.in[2])};
+}
+
+// Where ATen has one kernel for the product, that is faster.
+template <auto kProduct>
+bool grouped_product(const KernelCall& c, Launcher& l) {
+  const std::optional<GpuModel> gpu = GpuModel::of(c.device());
+  if (gpu && gpu->has_grouped_products()) return false;
+  const Tensor w = c.in[1].type_as(c.in[0]);
+  return (l.kernels.*kProduct)(l, groups_of(c, w), in(c.in[0]), in(w), out(c.output(0)));
+}
+
+// ATen's cannot add to a sum in fp32, so it takes three more passes over every expert.
+bool grouped_linear_weight_grad(const KernelCall& c, Launcher& l) {
+  const Tensor& dw = c.accumulator(0);
+  return l.kernels.grouped_linear_weight_grad(l, groups_of(c, dw), in(c.in[0]), in(c.in[1]),
+                                              floats(dw));
+}
+
 }  // namespace
 
 void add_expert_kernels(KernelTable& table) {
   table["select_experts"] = kernel<select_experts>;
   table["expert_weights"] = kernel<expert_weights>;
   table["sort_by_expert"] = kernel<sort_by_expert>;
+  table["grouped_linear"] = kernel<grouped_product<&cuda::Kernels::grouped_linear>>;
+  table["grouped_linear_input_grad"] =
+      kernel<grouped_product<&cuda::Kernels::grouped_linear_input_grad>>;
+  table["grouped_linear_weight_grad"] = kernel<grouped_linear_weight_grad>;
   table["combine"] = kernel<combine>;
   table["combine_grad"] = kernel<combine_grad>;
 }

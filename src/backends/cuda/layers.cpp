@@ -1,6 +1,7 @@
 // A decoder layer's row ops on the CUDA kernels.
 
 #include "backends/cuda/launcher.h"
+#include "backends/packed.h"
 #include "ops/fused.h"
 
 namespace treadle::cuda_ops {
@@ -140,6 +141,17 @@ bool gated_halves_grad(const KernelCall& c, Launcher& l) {
   return true;
 }
 
+bool unpack(const KernelCall& c, Launcher& l) {
+  const DType dtype = dtype_of(c.in[0]);
+  if (!is_packed(dtype)) return false;
+  const auto size = static_cast<int>(block_size(dtype));
+  const auto bytes = static_cast<int>(dtype_bytes(dtype));
+  const Tensor values = code_values(dtype, c.device());
+  l.kernels.unpack(l, {static_cast<const uint8_t*>(c.in[0].data_ptr()), c.in[0].numel() / bytes,
+                       size, bytes - size / 2, floats(values), out(c.output(0))});
+  return true;
+}
+
 }  // namespace
 
 void add_layer_kernels(KernelTable& table) {
@@ -151,6 +163,7 @@ void add_layer_kernels(KernelTable& table) {
   table["rope"] = kernel<rope>;
   table["rope_cache_write"] = kernel<rope_cache_write>;
   table["cache_write"] = kernel<cache_write>;
+  table["unpack"] = kernel<unpack>;
   table["gather"] = kernel<gather>;
   table["scatter_add"] = kernel<scatter_add>;
   table["activation"] = kernel<activation>;

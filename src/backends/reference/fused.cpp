@@ -14,6 +14,11 @@ void run_part(const KernelCall& c, const Op& op, const std::vector<Tensor>& in,
 
 OutputSlot slot_like(const Tensor& x) { return {x.sizes().vec(), x.scalar_type()}; }
 
+void linears(const KernelCall& c) {
+  for (size_t i = 0; i < c.out.size(); ++i)
+    run_part(c, ops::Linear(), c.op<ops::Linears>().inputs_of(i, c.in), c.out.subspan(i, 1));
+}
+
 void add_norm(const KernelCall& c) {
   c.set(0, c.in[0] + c.in[1]);
   std::vector<Tensor> in(c.in.begin() + 1, c.in.end());
@@ -51,7 +56,8 @@ void gated_halves_grad(const KernelCall& c) {
 }  // namespace
 
 void add_reference_fused_kernels(KernelTable& table) {
-  table.insert({{"add_norm", add_norm},
+  table.insert({{"linears", linears},
+                {"add_norm", add_norm},
                 {"norm_grad_add", norm_grad_add},
                 {"rope_cache_write", rope_cache_write},
                 {"gated_halves", gated_halves},

@@ -30,6 +30,14 @@ void gather(const KernelCall& c) {
 
 void scale(const KernelCall& c) { c.set(0, c.in[0] * c.op<ops::Scale>().factor); }
 
+void repeat_heads(const KernelCall& c) {
+  c.set(0, c.in[0].unsqueeze(1).expand({-1, c.op<ops::RepeatHeads>().heads, -1}));
+}
+
+void sum_heads(const KernelCall& c) {
+  c.set(0, c.in[0].unflatten(1, {c.op<ops::SumHeads>().heads, c.out[0].shape[1]}).sum(1));
+}
+
 void concat(const KernelCall& c) {
   const int64_t heads = c.op<ops::Concat>().heads;
   std::vector<Tensor> parts;
@@ -257,6 +265,8 @@ void add_reference_layer_kernels(KernelTable& table) {
                 {"stop_gradient", invariant(view)},
                 {"scale", invariant(scale)},
                 {"concat", concat},
+                {"repeat_heads", repeat_heads},
+                {"sum_heads", sum_heads},
                 {"split", split},
                 {"add_low_rank", add_low_rank},
                 {"add_low_rank_grad", add_low_rank_grad},

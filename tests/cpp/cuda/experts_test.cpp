@@ -125,6 +125,38 @@ TEST_P(CudaKernels, AddRowsSkipsPaddingAndTheFrozenRow) {
   }
 }
 
+TEST_P(CudaKernels, GroupedProductsTakeGroupsOfAnySize) {
+  const int wide_one = between(129, 150), narrow_one = 8 * between(1, 3);
+  for (const auto& [n, k] : {std::pair(wide_one, narrow_one), {narrow_one, wide_one}}) {
+    Ints offsets = {0};
+    for (int rows : {0, between(1, 20), 0, 0, between(129, 140), 1, 0})
+      offsets.push_back(offsets.back() + rows);
+    const int64_t rows = offsets.back();
+    const Groups a{rows, static_cast<int>(offsets.size()) - 1, n, k, offsets.data()};
+    const Array x = normal(rows * k), w = normal(int64_t{a.count} * n * k), dy = normal(rows * n);
+    Array y = unwritten(rows * n), dx = unwritten(rows * k);
+    Array dw = normal(int64_t{a.count} * n * k, 1, wide());
+    const Doubles inputs = x.values(), weights = w.values(), slopes = dy.values();
+    Doubles expected_y(rows * n), expected_dx(rows * k), expected_dw = dw.values();
+    ASSERT_EQ(kernels().grouped_linear(queue_, a, x, w, y), x.is_bf16());
+    ASSERT_EQ(kernels().grouped_linear_input_grad(queue_, a, dy, w, dx), x.is_bf16());
+    ASSERT_EQ(kernels().grouped_linear_weight_grad(queue_, a, dy, x, dw.floats()), x.is_bf16());
+    if (!x.is_bf16()) continue;
+
+    for (int i = 0; i < std::ssize(weights); ++i) {
+      const int group = i / k / n, output = i / k % n, input = i % k;
+      for (int row = offsets[group]; row < offsets[group + 1]; ++row) {
+        expected_y[row * n + output] += inputs[row * k + input] * weights[i];
+        expected_dx[row * k + input] += slopes[row * n + output] * weights[i];
+        expected_dw[i] += slopes[row * n + output] * inputs[row * k + input];
+      }
+    }
+    EXPECT_TRUE(near(y, expected_y, 1e-4));
+    EXPECT_TRUE(near(dx, expected_dx, 1e-4));
+    EXPECT_TRUE(near(dw, expected_dw, 1e-4));
+  }
+}
+
 TEST_P(CudaKernels, CombineAndItsGradient) {
   for (const int width : {between(1, 300), 8 * between(33, 300)}) {
     const int tokens = between(1, 5), k = between(1, 8), routed = tokens * k;

@@ -34,6 +34,13 @@ TEST(CudaLimits, NoRowsTouchNothing) {
   k.expert_weights(queue, router, nullptr, true, 1, {});
   k.combine(queue, {.k = 2, .width = 8}, {});
   k.combine_grad(queue, {.k = 2, .width = 8}, {}, {}, {});
+  const In bf16{nullptr, true};
+  const Groups groups{.count = 2, .outputs = 8, .inputs = 8};
+  queue.limits.shared_bytes = int64_t{99} * 1024;
+  EXPECT_TRUE(k.grouped_linear(queue, groups, bf16, bf16, {}));
+  EXPECT_TRUE(k.grouped_linear_input_grad(queue, groups, bf16, bf16, {}));
+  EXPECT_TRUE(k.grouped_linear_weight_grad(queue, groups, bf16, bf16, nullptr));
+  k.unpack(queue, {.size = 64, .scale_bytes = 4});
   k.adamw(queue, {.beta1 = 0.9, .beta2 = 0.9});
   k.add_squares(queue, nullptr, 0, nullptr);
   EXPECT_EQ(queue.scratch_bytes, 0);

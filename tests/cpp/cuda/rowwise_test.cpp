@@ -1,4 +1,5 @@
 // Norms, rope, activations and the optimizer against fp64. Gradients are judged by differences.
+#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -227,6 +228,28 @@ TEST_P(CudaKernels, AdamWFollowsItsDefinition) {
   EXPECT_TRUE(near(exp_avg, mean, 1e-7));
   EXPECT_TRUE(near(exp_avg_sq, square, 1e-8));
   EXPECT_TRUE(near(copy, master.values(), 0));
+}
+
+TEST_P(CudaKernels, UnpackGivesEachCodesValueTimesItsScale) {
+  Array table = normal(16, 1, {});
+  for (const auto& [size, scale_bytes] : {std::pair(64, 4), {32, 1}}) {
+    const int blocks = between(1, 70);
+    std::vector<uint8_t> data;
+    Doubles expected;
+    for (int block = 0; block < blocks; ++block) {
+      const float scale = std::ldexp(scale_bytes == 1 ? 1.0F : 1.25F, between(-3, 3));
+      const uint32_t bits = std::bit_cast<uint32_t>(scale) >> (scale_bytes == 1 ? 23 : 0);
+      for (int i = 0; i < scale_bytes; ++i) data.push_back(bits >> 8 * i & 0xff);
+      const Ints codes = ids(size, 0, 15);
+      for (int i = 0; i < size; ++i) {
+        if (i % 32 < 16) data.push_back(codes[i] | codes[i + 16] << 4);
+        expected.push_back(table.floats()[codes[i]] * scale);
+      }
+    }
+    Array y = unwritten(std::ssize(expected));
+    kernels().unpack(queue_, {data.data(), blocks, size, scale_bytes, table.floats(), y});
+    EXPECT_TRUE(near(y, expected, 0));
+  }
 }
 
 }  // namespace

@@ -42,7 +42,17 @@ TEST(Lowerings, MatchTheReferenceOnTheCpu) {
 }
 
 TEST(Lowerings, MatchTheReferenceOnADevice) {
-  expect_all_passed(check_device_kernels(kPretend, "aten", DType::bf16, /*seed=*/2));
+  expect_all_passed(check_device_kernels(kPretend, "cudnn", DType::bf16, /*seed=*/2));
+}
+
+TEST(Lowerings, CudnnGivesWayToFlashAttentionInEitherPass) {
+  for (const char* op : {"aten::_cudnn_attention_forward", "aten::_cudnn_attention_backward"}) {
+    pretend_break(op, /*throws=*/false);
+    EXPECT_THAT(check_device_kernels(kPretend, "cudnn", DType::bf16).rejected,
+                testing::ElementsAre(testing::Pair("cudnn", "attention"),
+                                     testing::Pair("cudnn", "attention_grad")));
+  }
+  pretend_break(nullptr, false);
 }
 
 TEST(Lowerings, AddToAGradientWhereTorchCannotInPlace) {
@@ -126,22 +136,17 @@ class PretendRecorder final : public CudaGraphRecorder {
 std::shared_ptr<Model> model_on(Device device, const char* config, DType dtype = DType::bf16) {
   LoadOptions options;
   options.device = device;
+  options.kernels = "aten";
   options.matrix_dtype = dtype;
   return Model::random(Config::parse(config), options);
 }
 
+using Drawn = std::vector<std::pair<Tokens, std::vector<float>>>;
+
 // Samples end at different times, one prompt has to wait, and one outgrows the first bound on keys.
-std::vector<std::pair<Tokens, std::vector<float>>> sample(const std::shared_ptr<Model>& model,
-                                                          bool records) {
-  const CudaGraphRecorder::Maker some = [](Device) -> std::unique_ptr<CudaGraphRecorder> {
-    return std::make_unique<PretendRecorder>();
-  };
-  CudaGraphRecorder::set_maker(
-      at::kPrivateUse1,
-      records ? some : [](Device) { return std::unique_ptr<CudaGraphRecorder>(); });
-  model->sampler.reset();  // With its cache and its recorder.
+Drawn draw(const std::shared_ptr<Model>& model) {
   const SamplingSettings options{.n = 3, .max_tokens = 20, .stop_tokens = {1, 2, 3, 4}};
-  std::vector<std::pair<Tokens, std::vector<float>>> drawn;
+  Drawn drawn;
   for (const Group& group :
        Rollout(model, {{5, 6, 7}, Tokens(252, 9), {8}, {20, 21}}, options, {.max_sequences = 7})
            .finish()) {
@@ -149,6 +154,18 @@ std::vector<std::pair<Tokens, std::vector<float>>> sample(const std::shared_ptr<
       drawn.emplace_back(completion.ids, completion.logprobs);
   }
   return drawn;
+}
+
+// With a new sampler, which has a cache and a recorder of its own.
+Drawn sample(const std::shared_ptr<Model>& model, bool records) {
+  const CudaGraphRecorder::Maker some = [](Device) -> std::unique_ptr<CudaGraphRecorder> {
+    return std::make_unique<PretendRecorder>();
+  };
+  CudaGraphRecorder::set_maker(
+      at::kPrivateUse1,
+      records ? some : [](Device) { return std::unique_ptr<CudaGraphRecorder>(); });
+  model->sampler.reset();
+  return draw(model);
 }
 
 TEST(Decoding, ReplaysRecordedStepsWithTheSameResults) {
@@ -171,6 +188,41 @@ TEST(Decoding, ReplaysRecordedStepsWithTheSameResults) {
     EXPECT_THAT(PretendRecorder::recordings, testing::AllOf(testing::Ge(2), testing::Le(4)));
     EXPECT_LT(pretend_take_launches(), launches * 2 / 3);
   }
+}
+
+TEST(Decoding, KeepsItsRecordingsOnceAnUpdateHasLeftRoom) {
+  const auto model = model_on(kPretend, kDense), fresh = model_on(kPretend, kDense);
+  sample(model, /*records=*/true);
+  for (int step = 0; step < 3; ++step) {
+    model->release_cache();
+    for (const auto& each : {model, fresh}) {
+      each->weights().at("model.norm.weight").mul_(1.5);
+      ++each->revision;
+    }
+    PretendRecorder::recordings = 0;
+    const auto drawn = draw(model);
+    EXPECT_EQ(PretendRecorder::recordings > 1, step == 0);  // A rare shape may still be new.
+    EXPECT_EQ(drawn, sample(fresh, /*records=*/true));
+  }
+}
+
+TEST(Decoding, GoesOnWhenARecordingFails) {
+  struct Failing final : CudaGraphRecorder {
+    Work record(const Work& rehearsal, const Work&) override {
+      rehearsal();
+      throw std::runtime_error("cannot launch a CUDA kernel");
+    }
+  };
+  const auto model = model_on(kPretend, kDense);
+  const auto expected = sample(model, /*records=*/false);
+  CudaGraphRecorder::set_maker(at::kPrivateUse1, [](Device) -> std::unique_ptr<CudaGraphRecorder> {
+    return std::make_unique<Failing>();
+  });
+  model->sampler.reset();
+  testing::internal::CaptureStderr();
+  EXPECT_EQ(draw(model), expected);
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::MatchesRegex("warning: decoding goes on without CUDA graphs[^\n]*\n"));
 }
 
 TEST(FirstUse, ReplacesAWrongKernelAndThenRecordsNothingThatNeedsTheHost) {

@@ -8,6 +8,7 @@
 #include "objectives/loss.h"
 #include "ops/fused.h"
 #include "ops/sources.h"
+#include "passes/fuse_linears.h"
 
 namespace treadle {
 namespace {
@@ -36,6 +37,21 @@ TEST(FuseRowOps, JoinsEveryResidualAndGateInTraining) {
     EXPECT_EQ(occurrences(stage, gone), 0) << gone;
   }
   EXPECT_FALSE(fuse_row_ops(stage));
+}
+
+TEST(FuseLinears, JoinsQueriesKeysAndValuesOnceInEachPassThatComputesThem) {
+  const ModelDefinition model = three_layers_of_experts();
+  for (const auto& [mode, joined] : {std::pair(Recompute::none, 3), {Recompute::full, 5}}) {
+    Stage stage = compile_training(objective_of(training_graph(model, SftLoss())), model,
+                                   Partition(model), 0, mode)
+                      .stages[0];
+    const int64_t before = occurrences(stage, "linear");
+    EXPECT_TRUE(fuse_linears(stage));
+    EXPECT_GE(occurrences(stage, "linears"), joined);
+    EXPECT_EQ(occurrences(stage, "linear"), before - 3 * occurrences(stage, "linears"));
+    EXPECT_EQ(stage.ends.back(), stage.graph.nodes().size());
+    EXPECT_FALSE(fuse_linears(stage));
+  }
 }
 
 TEST(FuseRowOps, WritesTurnedKeysStraightToTheCache) {

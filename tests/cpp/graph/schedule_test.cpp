@@ -233,6 +233,36 @@ TEST(Schedules, EndEvenIfEveryComputeWaitsForTheWholeDevice) {
   }
 }
 
+// As if a rank could do nothing else from posting a transfer until its other end is posted.
+bool ends_with_one_transfer_at_a_time(std::vector<Actions> lists) {
+  for (Actions& list : lists) {
+    std::erase_if(list, [](const Action& action) { return action.kind == ActionKind::compute; });
+    std::ranges::reverse(list);
+  }
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (int rank = 0; rank < std::ssize(lists); ++rank) {
+      if (lists[rank].empty()) continue;
+      Actions& other = lists[lists[rank].back().peer];
+      if (other.empty() || other.back().peer != rank) continue;
+      other.pop_back();
+      lists[rank].pop_back();
+      moved = true;
+    }
+  }
+  return std::ranges::all_of(lists, &Actions::empty);
+}
+
+TEST(Schedules, AllRanksPostTheirTransfersInOneOrder) {
+  for (const Pipeline& pipeline : pipelines(6, 4)) {
+    for (int m = 0; m <= 3 * pipeline.ranks() + 1; ++m) {
+      SCOPED_TRACE(describe(pipeline, m));
+      EXPECT_TRUE(ends_with_one_transfer_at_a_time(training_actions(pipeline, m)));
+      EXPECT_TRUE(ends_with_one_transfer_at_a_time(forward_actions(pipeline, m)));
+    }
+  }
+}
+
 // The step's time if data were simply there once computed, with no links at all.
 double time_without_links(const Pipeline& pipeline, const std::vector<Actions>& lists,
                           const PassCosts& costs) {

@@ -134,6 +134,70 @@ Values flash_backward(const Values& in) {
   return {dq, dk, dv};
 }
 
+// cuDNN's calls as flash attention's: (q, k, v) and its `sizes`, without the rows and sequences of
+// padding. A plan is built for each shape, so only powers of two are let through.
+Values unpadded(const c10::IValue* qkv, const c10::IValue* sizes, bool causal) {
+  const Tensor &queries = sizes[0].toTensor(), &keys = sizes[1].toTensor();
+  for (int64_t size : {qkv[0].toTensor().size(0), qkv[1].toTensor().size(0), queries.numel() - 1,
+                       sizes[2].toInt(), sizes[3].toInt()})
+    TORCH_CHECK((size & (size - 1)) == 0, "too many shapes");
+  TORCH_CHECK(!causal || queries.equal(keys), "its mask would begin at the first key");
+  TORCH_CHECK(qkv[0].toTensor().size(2) <= 128 && sizes[2].toInt() > 128);
+  const std::vector<int64_t> starts = integers(queries);
+  const int64_t count = std::ranges::find(starts, starts.back()) - starts.begin() + 1;
+  return {qkv[0].toTensor().narrow(0, 0, starts.back()),
+          qkv[1],
+          qkv[2],
+          queries.narrow(0, 0, count),
+          keys.narrow(0, 0, count),
+          sizes[2],
+          sizes[3],
+          0.0,
+          causal};
+}
+
+Tensor with_rows(const c10::IValue& x, int64_t rows) {
+  std::vector<int64_t> shape = x.toTensor().sizes().vec();
+  shape[0] = rows;
+  const Tensor all = x.toTensor().new_full(shape, NAN);
+  all.narrow(0, 0, x.toTensor().size(0)).copy_(x.toTensor());
+  return all;
+}
+
+Values cudnn_forward(const Values& in) {
+  Values call = unpadded(&in[0], &in[4], in[10].toBool());
+  call.insert(call.end(), {false, in[12], {}});
+  const Values own = flash_forward(call);
+  const Tensor& q = in[0].toTensor();
+  const Tensor lse = with_rows(own[1].toTensor().t(), q.size(0)).unsqueeze(2),
+               none = own[4].toTensor();
+  return {with_rows(own[0], q.size(0)), lse, none, none, in[6], in[7], none, none, none};
+}
+
+Values cudnn_backward(const Values& in) {
+  const Values own = unpadded(&in[1], &in[9], in[14].toBool());
+  const auto used = [&](int index) {
+    return in[index].toTensor().narrow(0, 0, own[0].toTensor().size(0));
+  };
+  const Values grads = flash_backward({used(0),
+                                       own[0],
+                                       own[1],
+                                       own[2],
+                                       used(4),
+                                       used(5).squeeze(2).t().contiguous(),
+                                       own[3],
+                                       own[4],
+                                       own[5],
+                                       own[6],
+                                       own[7],
+                                       own[8],
+                                       {},
+                                       {},
+                                       in[15],
+                                       {}});
+  return {with_rows(grads[0], in[1].toTensor().size(0)), grads[1], grads[2]};
+}
+
 }  // namespace
 
 StandIn find_stand_in(const std::string& op) {
@@ -143,6 +207,8 @@ StandIn find_stand_in(const std::string& op) {
       {"aten::mm.dtype_out", mm_out},
       {"aten::addmm.dtype_out", addmm_out},
       {"aten::_grouped_mm", grouped_mm},
+      {"aten::_cudnn_attention_forward", cudnn_forward},
+      {"aten::_cudnn_attention_backward", cudnn_backward},
       {"aten::_flash_attention_forward", flash_forward},
       {"aten::_flash_attention_backward", flash_backward}};
   const auto found = all.find(op);

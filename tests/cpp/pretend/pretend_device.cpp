@@ -232,7 +232,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 
 // c10d has kernels of its own for the device, which would look for a backend.
 TORCH_LIBRARY_IMPL(c10d, AutogradPrivateUse1, m) {
-  for (const char* op : {"allreduce_", "_allgather_base_", "_reduce_scatter_base_",
+  for (const char* op : {"allreduce_", "broadcast_", "_allgather_base_", "_reduce_scatter_base_",
                          "alltoall_base_", "send", "recv_"}) {
     m.impl(op, on_host());
   }

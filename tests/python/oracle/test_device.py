@@ -115,7 +115,7 @@ def test_fp32_on_a_device_follows_a_torch_loop(device, tmp_path):
         assert trainer.optim_step(1e-2).loss == pytest.approx(loss.item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["glm", "glm-lora", "dense-lora"])
+@pytest.mark.parametrize("name", ["glm", "glm-lora", "dense-lora", "dense-nf4", "glm-nf4"])
 def test_bf16_training_stays_near_the_cpus(device, cases, name, tmp_path):
     """With the auxiliary losses, adapters, and layers computed again."""
     expected = train(cases(name).load(dtype="bfloat16"), STEPS, tmp_path)
@@ -165,7 +165,100 @@ def test_state_and_weights_leave_and_reach_a_device_exactly(device, cases, tmp_p
     assert_identical(sampler.score(rows), model.score(rows))
 
 
-@pytest.mark.parametrize("name", ["dense", "glm"])
+@pytest.mark.parametrize("layout", ["dp=3 fsdp=1", "tp=2 pp=2", "dp=2 tp=2 ep=2"])
+def test_weights_pass_between_any_layouts_without_the_host(pretend, cases, layout):
+    case, options, size = cases("glm"), {"device": pretend, "dtype": "bfloat16"}, 4096
+    stalls, rows = pretend_device().pretend_take_stalls, random_ids([20])
+
+    def gather(model, rank):
+        trainer = _engine.Trainer(model)
+        trainer.forward_backward(STEPS[1])
+        trainer.optim_step(1e-2)
+        for index, length in enumerate(sizes := model.weight_buckets(size)):
+            if rank == 0:
+                by_host.append(bytearray(length))
+            model.read_weights(size, index, None if rank else by_host[-1])
+        stalls()
+        buckets = [model.gather_weights(size, index) for index in range(len(sizes))]
+        assert stalls() == 0
+        return buckets
+
+    def score_with(buckets):
+        def work(model, _):
+            stalls()
+            for index, bucket in enumerate(buckets):
+                model.write_weights(size, index, bucket)
+            model.commit_weights(1)
+            return stalls(), model.score(rows)
+
+        return case.run(layout_of("tp=3"), work, **options)[0]
+
+    by_host = []
+    waits, scores = score_with(case.run(layout_of(layout), gather, **options)[0])
+    assert waits == 0
+    assert_identical(scores, score_with(by_host)[1])
+    assert scores != case.run(layout_of("tp=3"), lambda m, _: m.score(rows), **options)[0]
+
+
+def dpo(model, trainer, _):
+    rows = rows_of([14, 9, 20, 6])
+    pairs = [_engine.Pair(*rows[i : i + 2], -30.0, -15.0) for i in (0, 2)]
+    return lambda: trainer.forward_backward(pairs, _engine.DpoLoss(beta=0.01))
+
+
+def distill(model, trainer, cases):
+    teacher, groups = cases("qwen2"), sample(cases("dense").load())
+    config = (teacher.folder / "config.json").read_text()
+    model.load_teacher_head(teacher.folder, config)
+    scorer = teacher.load(device=model.device, dtype="bfloat16")
+    groups, loss = scorer.with_teacher_states(groups), _engine.DistillLoss(scorer.info, beta=0.5)
+    return lambda: trainer.forward_backward(groups, loss)
+
+
+def own_loss(model, trainer, _):
+    return lambda: trainer.forward_backward_custom(STEPS[0], lambda rows: torch.cat(rows).std())
+
+
+@pytest.mark.parametrize("objective", [dpo, distill, own_loss])
+def test_each_objective_stays_near_the_cpus_and_waits_after_its_last_micro_batch(
+    device, cases, objective
+):
+    def step(place):
+        model = cases("dense").load(device=place, dtype="bfloat16")
+        trainer = _engine.Trainer(model, micro_batch_tokens=24)
+        feed = objective(model, trainer, cases)
+        if place == PRETEND:
+            pretend_device().pretend_take_stalls()
+        feed()
+        if place == PRETEND:  # A loss of the user's own needs the log-probs first.
+            assert pretend_device().pretend_take_stalls() == (2 if objective is own_loss else 1)
+        return gradients(trainer), trainer.optim_step(0).loss
+
+    (ours, loss), (expected, wanted) = step(device), step("cpu")
+    assert loss == pytest.approx(wanted, rel=0.02)
+    assert distance(ours, expected) < 0.1
+
+
+def test_requests_that_join_a_running_sampler_draw_what_they_would_on_the_cpu(device, cases):
+    def drawn(model):
+        sampler, prompts, draws = model.sampler(micro_batch_tokens=16), random_ids([9, 30, 4]), []
+        for step in range(14):
+            number, turn = divmod(step, 3)
+            joins = turn == 0 and number < len(prompts)
+            request = {"prompt": prompts[number], "max_tokens": 8, "seed": number} if joins else {}
+            draws += sampler.advance([(number, request)] if joins else [], [0] * (step == 5))
+        return [draw[:2] for draw in draws], [draw[2] for draw in draws]
+
+    for name in ("gpt-oss", "qwen3.5"):
+        options = {"device": device, "dtype": "float32"}
+        ours, theirs = drawn(cases(name).load(**options)), drawn(cases(name).load())
+        assert ours[0] == theirs[0]
+        assert ours[1] == pytest.approx(theirs[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["dense", "glm", "deepseek", "qwen3.5", "gemma4", "gpt-oss", "lfm2", "glm-nf4"]
+)
 def test_the_host_waits_only_after_the_last_micro_batch(pretend, cases, name):
     stalls = pretend_device().pretend_take_stalls
     model = cases(name).load(device=pretend, dtype="bfloat16")
@@ -187,7 +280,11 @@ def test_the_host_waits_only_after_the_last_micro_batch(pretend, cases, name):
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [("dense", "dp=3"), ("dense", "tp=3"), ("glm", "cp=2 pp=2 ep=2 schedule=zbv")],
+    [
+        *[("dense", layout) for layout in ("dp=3", "tp=3", "dp=2 tp=2 fsdp=1")],
+        ("glm", "cp=2 pp=2 ep=2 schedule=zbv"),
+        ("dense-nf4", "dp=2 fsdp=1"),
+    ],
 )
 def test_ranks_on_devices_equal_one_process_on_the_cpu(pretend, cases, tmp_path, name, layout):
     def work(model, _):
@@ -202,10 +299,24 @@ def test_ranks_on_devices_equal_one_process_on_the_cpu(pretend, cases, tmp_path,
     assert_same_training(by_rank, tmp_path / "ranks", one, tmp_path / "one")
 
 
-def test_ranks_in_bf16_stay_near_one_device(pretend, cases, tmp_path):
-    options, case = {"device": pretend, "dtype": "bfloat16"}, cases("glm")
+def test_gathering_shared_out_weights_makes_the_host_wait_no_more(pretend, cases):
+    def waits(model, _):
+        trainer = _engine.Trainer(model, micro_batch_tokens=24, recompute="full")
+        pretend_device().pretend_take_stalls()
+        trainer.forward_backward(STEPS[0])
+        return pretend_device().pretend_take_stalls()
+
+    options = {"device": pretend, "dtype": "bfloat16"}
+    assert cases("dense").run(layout_of("dp=2 fsdp=1"), waits, **options) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("glm", "dp=2 tp=2 pp=2 ep=2"), ("deepseek", "tp=2 cp=2 fsdp=1")]
+)
+def test_ranks_in_bf16_stay_near_one_device(pretend, cases, tmp_path, name, layout):
+    options, case = {"device": pretend, "dtype": "bfloat16"}, cases(name)
     expected = train(case.load(**options), STEPS[:1], tmp_path)[0].stats
-    layout = layout_of("dp=2 tp=2 pp=2 ep=2")
+    layout = layout_of(layout)
     stats = case.run(layout, lambda m, _: train(m, STEPS[:1], tmp_path), **options)[0][0].stats
     assert stats.loss == pytest.approx(expected.loss, rel=0.01)
     assert stats.grad_norm == pytest.approx(expected.grad_norm, rel=0.1)

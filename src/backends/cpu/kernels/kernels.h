@@ -31,6 +31,13 @@ struct Matrix {
   int64_t columns = 0;
 };
 
+// y[m, out] = x[m, in] * w^T + bias, for some x. `bias` may be null.
+struct Projection {
+  Matrix w;
+  const float* bias = nullptr;
+  float* y = nullptr;
+};
+
 // Query head h reads key head h / (heads / kv_heads).
 struct AttentionShape {
   int64_t heads = 0;
@@ -96,6 +103,8 @@ struct Kernels {
 
   // y[m, out] = x[m, in] * w^T + bias. `bias` may be null. Invariant.
   void (*linear)(const float* x, int64_t m, const Matrix& w, const float* bias, float* y);
+  // The same bits for several matrices, which share the work of reading x.
+  void (*linears)(const float* x, int64_t m, std::span<const Projection> projections);
   // dx[m, in] = dy[m, out] * w.
   void (*linear_input_grad)(const float* dy, int64_t m, const Matrix& w, float* dx);
   // dw[out, in] += dy[m, out]^T * x[m, in].

@@ -213,6 +213,24 @@ struct Combine {
   const int32_t* places = nullptr;
 };
 
+// Rows [offsets[g], offsets[g + 1]) of x[rows, inputs] and y[rows, outputs] belong to the matrix
+// w[g, outputs, inputs]. The factors are bf16.
+struct Groups {
+  int64_t rows = 0;
+  int count = 0, outputs = 0, inputs = 0;
+  const int32_t* offsets = nullptr;
+};
+
+// Blocks of `size` elements, as cpu/kernels/blocks.h lays them out. A scale of 4 bytes is a float,
+// and one of 1 an exponent.
+struct Unpack {
+  const uint8_t* data = nullptr;
+  int64_t blocks = 0;
+  int size = 0, scale_bytes = 0;
+  const float* values = nullptr;  // Of the 16 codes.
+  Out y;
+};
+
 // One update as torch.optim.AdamW computes it, after which `grad` is zero.
 struct AdamW {
   double lr = 0, beta1 = 0, beta2 = 0, eps = 0, weight_decay = 0, grad_scale = 1;
@@ -254,6 +272,12 @@ struct Kernels {
   void (*sort_by_expert)(Queue&, const SortByExpert&);
   void (*combine)(Queue&, const Combine&, Out out);
   void (*combine_grad)(Queue&, const Combine&, In dout, Out dy, Out dweights);
+  bool (*grouped_linear)(Queue&, const Groups&, In x, In w, Out y);
+  bool (*grouped_linear_input_grad)(Queue&, const Groups&, In dy, In w, Out dx);
+  // Adds to dw, and does not touch the matrix of a group without rows.
+  bool (*grouped_linear_weight_grad)(Queue&, const Groups&, In dy, In x, float* dw);
+
+  void (*unpack)(Queue&, const Unpack&);
 
   void (*adamw)(Queue&, const AdamW&);
   // *total += the sum of the squares, in fp64.

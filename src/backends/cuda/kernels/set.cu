@@ -24,6 +24,10 @@ const Kernels& kernels() {
       .sort_by_expert = sort_by_expert,
       .combine = combine,
       .combine_grad = combine_grad,
+      .grouped_linear = grouped_linear,
+      .grouped_linear_input_grad = grouped_linear_input_grad,
+      .grouped_linear_weight_grad = grouped_linear_weight_grad,
+      .unpack = unpack,
       .adamw = adamw,
       .add_squares = add_squares,
   };

@@ -28,6 +28,10 @@ void expert_weights(Queue& queue, const Router& a, const int32_t* chosen, bool n
 void sort_by_expert(Queue& queue, const SortByExpert& a);
 void combine(Queue& queue, const Combine& a, Out out);
 void combine_grad(Queue& queue, const Combine& a, In dout, Out dy, Out dweights);
+bool grouped_linear(Queue& queue, const Groups& a, In x, In w, Out y);
+bool grouped_linear_input_grad(Queue& queue, const Groups& a, In dy, In w, Out dx);
+bool grouped_linear_weight_grad(Queue& queue, const Groups& a, In dy, In x, float* dw);
+void unpack(Queue& queue, const Unpack& a);
 void adamw(Queue& queue, const AdamW& a);
 void add_squares(Queue& queue, const float* x, int64_t count, double* total);
 

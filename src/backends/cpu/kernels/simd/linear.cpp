@@ -103,12 +103,12 @@ void multiply_strip(const Matrix& w, Span rows, const float* packed, int64_t tok
   } while (column < in);
 }
 
-// Columns [begin, end) of y, for one block of tokens.
-void linear_block(Input x, int64_t tokens, const Matrix& w, int64_t begin, int64_t end,
-                  const float* bias, Output y) {
+// Columns [begin, end) of y, for one block of tokens, which it packs unless that has been done.
+void linear_block(Input x, int64_t tokens, const float*& packed, const Matrix& w, int64_t begin,
+                  int64_t end, const float* bias, Output y) {
   if (tokens <= kMaxNarrowTokens) begin = linear_narrow(x, tokens, w, begin, end, bias, y);
   if (begin == end) return;
-  const float* const packed = pack_tokens(x, tokens, w.columns);
+  if (packed == nullptr) packed = pack_tokens(x, tokens, w.columns);
   const int64_t stride = round_up(tokens, kLanes);
   thread_local Scratch scratch;
   float* const sums = scratch.reserve(kStrip * stride);
@@ -129,25 +129,45 @@ void linear_block(Input x, int64_t tokens, const Matrix& w, int64_t begin, int64
   }
 }
 
-}  // namespace
-
-void strided_linear(Input x, int64_t m, const Matrix& w, const float* bias, Output y) {
-  const int64_t out = w.rows, in = w.columns, panels = ceil_div(m, kPanel);
+// The strips of all the matrices are shared out as one list. A y_stride of 0 means dense outputs.
+void project(Input x, int64_t m, std::span<const Projection> projections, int64_t y_stride) {
+  const int64_t in = projections[0].w.columns, panels = ceil_div(m, kPanel);
   const int64_t block_tokens =
       std::clamp(kBlockFloats / std::max<int64_t>(in, 1), kLeastBlockTokens, kMaxBlockTokens);
   const int64_t blocks = ceil_div(panels, std::max<int64_t>(block_tokens / kPanel, 1));
-  parallel_blocks(blocks, ceil_div(out, kStrip), ceil_div(m, kLanes) * out * in,
-                  [&](int64_t block, int64_t begin, int64_t end) {
-                    const int64_t first = part_begin(panels, blocks, block) * kPanel;
-                    const int64_t last =
-                        std::min(part_begin(panels, blocks, block + 1) * kPanel, m);
-                    linear_block(x.from_row(first), last - first, w, begin * kStrip,
-                                 std::min(end * kStrip, out), bias, y.from_row(first));
-                  });
+  int64_t strips = 0;
+  for (const Projection& each : projections) strips += ceil_div(each.w.rows, kStrip);
+  const int64_t cost = ceil_div(m, kLanes) * strips * kStrip * in;
+  parallel_blocks(blocks, strips, cost, [&](int64_t block, int64_t begin, int64_t end) {
+    const int64_t first = part_begin(panels, blocks, block) * kPanel;
+    const int64_t last = std::min(part_begin(panels, blocks, block + 1) * kPanel, m);
+    const float* packed = nullptr;
+    for (const auto& [w, bias, y] : projections) {
+      const int64_t from = std::max<int64_t>(begin, 0) * kStrip,
+                    to = std::min(end * kStrip, w.rows);
+      const Output all{y, y_stride == 0 ? w.rows : y_stride};
+      if (from < to)
+        linear_block(x.from_row(first), last - first, packed, w, from, to, bias,
+                     all.from_row(first));
+      begin -= ceil_div(w.rows, kStrip);
+      end -= ceil_div(w.rows, kStrip);
+    }
+  });
+}
+
+}  // namespace
+
+void strided_linear(Input x, int64_t m, const Matrix& w, const float* bias, Output y) {
+  const Projection only{w, bias, y.data};
+  project(x, m, {&only, 1}, y.stride);
 }
 
 void linear(const float* x, int64_t m, const Matrix& w, const float* bias, float* y) {
   strided_linear({x, w.columns}, m, w, bias, {y, w.rows});
+}
+
+void linears(const float* x, int64_t m, std::span<const Projection> projections) {
+  project({x, projections[0].w.columns}, m, projections, 0);
 }
 
 TREADLE_SET_END

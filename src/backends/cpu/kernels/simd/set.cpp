@@ -6,6 +6,7 @@ namespace treadle::cpu::TREADLE_SET {
 extern constinit const Kernels kKernels = {
     .name = TREADLE_QUOTE(TREADLE_SET),
     .linear = linear,
+    .linears = linears,
     .linear_input_grad = linear_input_grad,
     .linear_weight_grad = linear_weight_grad,
     .widen = widen,
