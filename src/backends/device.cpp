@@ -79,14 +79,16 @@ Tensor to_host(const Tensor& x) {
 }
 
 TensorMap on_host(TensorMap tensors) {
-  // A copy that does not wait lands in pinned memory, which torch never gives back.
+  // Only a copy into pinned memory does not wait, and torch never gives such memory back.
   constexpr size_t kMostPinned = size_t{1} << 20;
   std::optional<Device> awaited;
   for (auto& [name, tensor] : tensors) {
     if (tensor.is_cpu()) continue;
     allow_transfer();
     awaited = tensor.device();
-    tensor = tensor.to(at::device(at::kCPU), /*non_blocking=*/tensor.nbytes() <= kMostPinned);
+    const bool is_pinned = tensor.is_cuda() && tensor.nbytes() <= kMostPinned;
+    tensor = at::empty(tensor.sizes(), tensor.options().device(at::kCPU).pinned_memory(is_pinned))
+                 .copy_(tensor, /*non_blocking=*/is_pinned);
   }
   if (awaited) wait_for_device(*awaited);
   return tensors;
