@@ -1,4 +1,5 @@
 // What the machine can do at best, and the forward product, as C functions for limits.py.
+#include <algorithm>
 #include <bit>
 
 #include "backends/cpu/kernels/kernels.h"
@@ -23,6 +24,18 @@ void keep(const T& value) {
 // Each of these returns the operations it did. The chains start apart, or the compiler would
 // merge them.
 #if defined(__x86_64__)
+[[gnu::target("avx512f,avx512bf16")]] int64_t spin_avx512_bf16() {
+  __m512 sums[kChains];
+  const auto factor = reinterpret_cast<__m512bh>(_mm512_set1_epi16(0x3c01));
+  for (int i = 0; i < kChains; ++i) sums[i] = _mm512_set1_ps(static_cast<float>(i + 2));
+  for (int step = 0; step < kSteps; ++step) {
+#pragma GCC unroll 12
+    for (__m512& sum : sums) sum = _mm512_dpbf16_ps(sum, factor, factor);
+  }
+  keep(sums);
+  return int64_t{2} * 32 * kChains * kSteps;
+}
+
 [[gnu::target("avx512f")]] int64_t spin_avx512() {
   __m512 sums[kChains], factor = _mm512_set1_ps(0.5f);
   for (int i = 0; i < kChains; ++i) sums[i] = _mm512_set1_ps(static_cast<float>(i + 2));
@@ -64,10 +77,17 @@ int64_t spin_portable() {
   return int64_t{2} * 4 * kChains * kSteps;
 }
 
-int64_t spin() {
+const Kernels& fastest(bool in_bf16) {
+  return **std::ranges::find_if(
+      available_kernels(), [=](const Kernels* set) { return in_bf16 || !set->multiplies_in_bf16; });
+}
+
+int64_t spin([[maybe_unused]] std::string_view set) {
 #if defined(__x86_64__)
-  if (available_kernels().front()->name == "avx512") return spin_avx512();
-  if (available_kernels().front()->name == "avx2") return spin_avx2();
+  if (set == "amx") return 0;
+  if (set == "avx512_bf16") return spin_avx512_bf16();
+  if (set == "avx512") return spin_avx512();
+  if (set == "avx2") return spin_avx2();
 #endif
   return spin_portable();
 }
@@ -78,11 +98,12 @@ int64_t spin() {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Multiply-adds from registers, on every thread. Returns the operations done.
-int64_t multiply_add() {
+// Multiply-adds from registers, on every thread. Returns the operations done, or 0 for AMX, which
+// is not measured.
+int64_t multiply_add(bool in_bf16) {
   int64_t flops = 0;
 #pragma omp parallel reduction(+ : flops)
-  flops += treadle::cpu::spin();
+  flops += treadle::cpu::spin(treadle::cpu::fastest(in_bf16).name);
   return flops;
 }
 
@@ -99,7 +120,7 @@ uint32_t read_lines(const float* data, int64_t floats) {
 }
 
 void linear(const float* x, int64_t m, const float* w, int64_t out, int64_t in, float* y) {
-  treadle::cpu::available_kernels().front()->linear(x, m, {w, false, out, in}, nullptr, y);
+  treadle::cpu::fastest(false).linear(x, m, {w, treadle::DType::f32, out, in}, nullptr, y);
 }
 }
 #pragma GCC visibility pop

@@ -4,6 +4,7 @@
 
 #include <benchmark/benchmark.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
@@ -15,7 +16,9 @@ namespace treadle::cpu {
 constexpr int64_t kHidden = 576, kMlp = 1536, kVocabulary = 49152;
 constexpr int64_t kHeads = 9, kKvHeads = 3, kHeadDim = 64;
 
-inline const Kernels& fastest() { return *available_kernels().front(); }
+inline const Kernels& fastest() {
+  return **std::ranges::find(available_kernels(), false, &Kernels::multiplies_in_bf16);
+}
 
 using Buffer = std::unique_ptr<float[], decltype(&std::free)>;
 

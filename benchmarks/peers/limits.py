@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -29,13 +30,14 @@ def seconds_of(action: Callable[[], object]) -> float:
 class Machine:
     """The best rates seen so far, each kept up for some tens of milliseconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: str = "float32") -> None:
+        self._in_bf16 = dtype == "bfloat16"
         self.flops = self.bytes = 0.0
 
     def measure(self) -> None:
         import torch
 
-        spin, data = library().multiply_add, torch.ones(1 << 27)
+        spin, data = functools.partial(library().multiply_add, self._in_bf16), torch.ones(1 << 27)
         for _ in range(4):
             seconds = seconds_of(lambda: [spin() for _ in range(100)])
             self.flops = max(self.flops, 100 * spin() / seconds)
@@ -43,7 +45,10 @@ class Machine:
             self.bytes = max(self.bytes, data.nbytes / seconds)
 
     def least_seconds(self, needs: list[tuple[float, float]]) -> float:
-        return sum(max(flops / self.flops, size / self.bytes) for flops, size in needs)
+        """NaN where the rate of multiply-adds is not known."""
+        return sum(
+            max(flops / (self.flops or math.nan), size / self.bytes) for flops, size in needs
+        )
 
     def __str__(self) -> str:
         return f"limits: {self.flops / 1e9:.0f} GFLOP/s, reads at {self.bytes / 1e9:.1f} GB/s"

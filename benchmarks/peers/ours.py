@@ -21,7 +21,7 @@ def decoding_needs(source: treadle.Source, prompts: list[int], n: int, tokens: i
     """A phase for each pass that draws a token for all `n` completions of prompts so long."""
     config, batch = source.config, n * len(prompts)
     _, _, keys, states = w.layer_sizes(config)
-    fixed = source.info.num_parameters + batch * states
+    fixed = source.info.num_parameters / (1 if w.DTYPE == "float32" else 2) + batch * states
     return [
         (
             w.forward_flops(config, batch, n * sum(prompts) + batch * drawn, batch),
@@ -38,7 +38,7 @@ def update_needs(source: treadle.Source) -> tuple[float, float]:
 
 def grpo(turns: Turns, source: treadle.Source, _: int, long: bool = False) -> None:
     """As in a run, the first step measures the log-prob gap."""
-    model = source.load()
+    model = source.load(dtype=w.DTYPE)
     trainer, loss = treadle.Trainer(model), treadle.GrpoLoss()
     turns.check = model.score([w.random_ids(16, 0)])[0]
     for step in itertools.count():
@@ -74,7 +74,7 @@ def tools(turns: Turns, source: treadle.Source, steps: int) -> None:
     from treadle.data.forms import Message
     from treadle.training.grpo import Grpo
 
-    turns.check = source.load().score([w.random_ids(16, 0)])[0]
+    turns.check = source.load(dtype=w.DTYPE).score([w.random_ids(16, 0)])[0]
     count, own = (
         2 * w.GRPO_GENERATIONS,
         w.TOOL_TURNS * (w.TOOL_TOKENS + w.TOOL_REPLY) - w.TOOL_REPLY,
@@ -102,7 +102,7 @@ def tools(turns: Turns, source: treadle.Source, steps: int) -> None:
     recipe = {
         "task": "grpo",
         "output": "run",
-        "model": {"path": str(source.folder)},
+        "model": {"path": str(source.folder), "dtype": w.DTYPE},
         "data": {"path": "rows.jsonl"},
         "train": {"steps": steps, "batch_size": 2},
         "optimizer": {"lr": w.LEARNING_RATE},
@@ -120,7 +120,7 @@ def serve(turns: Turns, source: treadle.Source, count: int) -> None:
 
 
 def sft(turns: Turns, source: treadle.Source, steps: int) -> None:
-    model = source.load()
+    model = source.load(dtype=w.DTYPE)
     trainer, all_rows = treadle.Trainer(model), w.sft_rows(steps * w.SFT_ROWS)
     turns.check = model.score([w.random_ids(16, 0)])[0]
     for step in itertools.count():
@@ -130,6 +130,23 @@ def sft(turns: Turns, source: treadle.Source, steps: int) -> None:
         turns.begin()
         trainer.forward_backward(examples)
         turns.end(trainer.optim_step(w.LEARNING_RATE).target_tokens)
+
+
+def sft_wide(turns: Turns, source: treadle.Source, _: int, has_adapter: bool = False) -> None:
+    trainer = treadle.Trainer(source.load(dtype=w.DTYPE))
+    flops = packs.flops([(ids, 1) for ids in w.wide_rows(0)], source.config)
+    turns.needs = [(2 / 3 * flops, 0)] if has_adapter else [(flops, 0), update_needs(source)]
+    for step in itertools.count():
+        rows = list(map(treadle.Example, w.wide_rows(step)))
+        turns.begin()
+        trainer.forward_backward(rows)
+        stats = trainer.optim_step(w.LEARNING_RATE)
+        turns.check = turns.check or [stats.loss]
+        turns.end(stats.target_tokens)
+
+
+def lora(turns: Turns, source: treadle.Source, steps: int) -> None:
+    sft_wide(turns, treadle.Source(source.folder, lora={"rank": w.LORA_RANK}), steps, True)
 
 
 def dpo(turns: Turns, source: treadle.Source, steps: int) -> None:
@@ -142,7 +159,7 @@ def dpo(turns: Turns, source: treadle.Source, steps: int) -> None:
         ]
         for step in range(steps - 1)
     ]
-    model, scored = source.load(), []
+    model, scored = source.load(dtype=w.DTYPE), []
     trainer, loss = treadle.Trainer(model), engine.DpoLoss()
     turns.check = model.score([w.random_ids(16, 0)])[0]
     length = w.DPO_PROMPT + w.DPO_ANSWER - 1
@@ -163,7 +180,7 @@ def dpo(turns: Turns, source: treadle.Source, steps: int) -> None:
 
 
 def decode(turns: Turns, source: treadle.Source, batch: int) -> None:
-    model = source.load()
+    model = source.load(dtype=w.DTYPE)
     turns.needs = decoding_needs(source, [w.DECODE_PROMPT] * batch, 1, w.DECODE_TOKENS)
     while True:
         turns.begin()
@@ -172,12 +189,14 @@ def decode(turns: Turns, source: treadle.Source, batch: int) -> None:
             w.decode_prompts(batch), max_tokens=w.DECODE_TOKENS + 1, temperature=0
         )
         drawn = [group.completions[0] for group in sorted(rollout, key=lambda group: group.index)]
-        turns.check = [token for c in drawn for token in c.ids] + [c.logprobs[-1] for c in drawn]
+        turns.check = w.decode_check(
+            [c.ids for c in drawn], *([c.logprobs[i] for c in drawn] for i in (0, -1))
+        )
         turns.end(batch * w.DECODE_TOKENS, rollout._decode_seconds)
 
 
 def glm(turns: Turns, source: treadle.Source, tokens: int) -> None:
-    trainer = treadle.Trainer(source.load())
+    trainer = treadle.Trainer(source.load(dtype=w.DTYPE))
     row = treadle.Example(w.random_ids(tokens, 0, w.SMALL_GLM["vocab_size"]))
     turns.needs = [(w.planned_flops(source.config, tokens), 0)]
     while True:

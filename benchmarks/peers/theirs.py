@@ -1,5 +1,9 @@
-"""TRL's and transformers' side of each workload, in fp32, with their fastest settings on a CPU."""
+"""TRL's and transformers' side of each workload, with their fastest settings on a CPU.
 
+In bf16 that is without autocast or master weights.
+"""
+
+import itertools
 import sys
 import tempfile
 import time
@@ -16,7 +20,7 @@ LONG_MICRO_BATCH, WIDE_MICRO_BATCH = 2, 4
 
 
 def load(folder: str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=w.DTYPE)
 
 
 def trl_settings(**more: Any) -> dict[str, Any]:
@@ -39,7 +43,7 @@ def trl_settings(**more: Any) -> dict[str, Any]:
 def train_in_turns(turns: Turns, trainer: Any, take_work: Callable[[], int]) -> None:
     ids = torch.tensor(w.random_ids(16, 0))
     with torch.no_grad():
-        logprobs = trainer.model(ids[None]).logits[0, :-1].log_softmax(-1)
+        logprobs = trainer.model(ids[None]).logits[0, :-1].float().log_softmax(-1)
     turns.check = logprobs.gather(1, ids[1:, None])[:, 0].tolist()
 
     class InTurns(transformers.TrainerCallback):
@@ -167,6 +171,32 @@ def sft(turns: Turns, folder: str, steps: int) -> None:
     train_in_turns(turns, trainer, lambda: sum(counts[-parts:]))
 
 
+def sft_wide(turns: Turns, folder: str, _: int, has_adapter: bool = False) -> None:
+    """A bare loop."""
+    model = load(folder).train()
+    if has_adapter:
+        import peft
+
+        settings = peft.LoraConfig(r=w.LORA_RANK, target_modules="all-linear")
+        model = peft.get_peft_model(model, settings, autocast_adapter_dtype=False)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, w.LEARNING_RATE, fused=True)
+    for step in itertools.count():
+        ids = torch.tensor(w.wide_rows(step))
+        turns.begin()
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        turns.check = turns.check or [loss.item()]
+        turns.end(ids[:, 1:].numel())
+
+
+def lora(turns: Turns, folder: str, steps: int) -> None:
+    sft_wide(turns, folder, steps, has_adapter=True)
+
+
 def dpo(turns: Turns, folder: str, steps: int) -> None:
     """Its reference is a second model. One pair at a time is as fast as more, in less memory."""
     import datasets
@@ -198,14 +228,16 @@ def decode(turns: Turns, folder: str, batch: int) -> None:
     while True:
         turns.begin()
         cache, drawn = transformers.DynamicCache(), [torch.tensor(w.decode_prompts(batch))]
+        first = None
         for step in range(w.DECODE_TOKENS + 1):
             if step == 1:
                 began = time.perf_counter()
             logits = model(drawn[-1], past_key_values=cache, logits_to_keep=1).logits
             drawn.append(logits.argmax(-1))
+            first = first if step else logits
         seconds = time.perf_counter() - began
-        turns.check = torch.cat(drawn[1:], 1).flatten().tolist()
-        turns.check += logits[:, 0].log_softmax(-1).amax(-1).tolist()
+        peaks = torch.cat([first, logits], 1).float().log_softmax(-1).amax(-1)
+        turns.check = w.decode_check(torch.cat(drawn[1:], 1).tolist(), *peaks.T.tolist())
         turns.end(batch * w.DECODE_TOKENS, seconds)
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp's side of `decode`, with weights and KV cache in fp32, through its C interface."""
+"""llama.cpp's side of `decode`, through its C interface."""
 
 import os
 import sys
@@ -21,9 +21,10 @@ class Decoder:
         settings.n_threads = settings.n_threads_batch = int(os.environ["OMP_NUM_THREADS"])
         settings.n_seq_max, settings.n_batch = sequences, sequences * w.DECODE_PROMPT
         settings.n_ctx = sequences * 256
-        settings.type_k = settings.type_v = ll.GGML_TYPE_F32
-        # Its flash attention rounds keys and values to fp16.
-        settings.flash_attn_type = ll.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        if w.DTYPE == "float32":
+            settings.type_k = settings.type_v = ll.GGML_TYPE_F32
+            # Its flash attention rounds keys and values to fp16.
+            settings.flash_attn_type = ll.LLAMA_FLASH_ATTN_TYPE_DISABLED
         self._context = ll.llama_init_from_model(model, settings)
         self._batch = ll.llama_batch_init(settings.n_batch, 0, 1)
 
@@ -43,6 +44,10 @@ class Decoder:
         self.logits = np.ctypeslib.as_array(ll.llama_get_logits(self._context), shape)
         return self.logits.argmax(1)[:, None].tolist()
 
+    def best_logprobs(self) -> list[float]:
+        logits = self.logits.astype(float)
+        return list(logits.max(1) - np.log(np.exp(logits).sum(1)))
+
 
 def decode(turns: Turns, folder: Path, batch: int) -> None:
     decoder = Decoder(convert(folder), batch)
@@ -50,13 +55,13 @@ def decode(turns: Turns, folder: Path, batch: int) -> None:
         turns.begin()
         decoder.clear()
         drawn = [decoder.next_tokens(w.decode_prompts(batch), 0)]
+        first = decoder.best_logprobs()
         began = time.perf_counter()
         for step in range(w.DECODE_TOKENS):
             drawn.append(decoder.next_tokens(drawn[-1], w.DECODE_PROMPT + step))
         seconds = time.perf_counter() - began
-        turns.check = np.concatenate(drawn, 1).flatten().tolist()
-        logits = decoder.logits.astype(float)
-        turns.check += (logits.max(1) - np.log(np.exp(logits).sum(1))).tolist()
+        tokens = np.concatenate(drawn, 1).tolist()
+        turns.check = w.decode_check(tokens, first, decoder.best_logprobs())
         turns.end(batch * w.DECODE_TOKENS, seconds)
 
 

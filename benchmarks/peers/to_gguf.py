@@ -1,14 +1,15 @@
-"""The Llama of `workloads.write_model`, in fp32, for llama.cpp."""
+"""The Llama of `workloads.write_model`, for llama.cpp."""
 
 import json
 from pathlib import Path
 
 import gguf
+import workloads as w
 from safetensors.numpy import load_file
 
 
 def convert(folder: Path) -> Path:
-    if (path := folder / "model.gguf").exists():
+    if (path := folder / f"{w.DTYPE}.gguf").exists():
         return path
     config = json.loads((folder / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
@@ -30,7 +31,10 @@ def convert(folder: Path) -> Path:
             # Its rope turns neighbouring channels, where transformers' turns a head's two halves.
             halves = tensor.reshape(count, 2, -1, tensor.shape[1])
             tensor = halves.transpose(0, 2, 1, 3).reshape(tensor.shape)
-        out.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor)
+        is_rounded = w.DTYPE == "bfloat16" and tensor.ndim > 1
+        dtype = gguf.GGMLQuantizationType["BF16" if is_rounded else "F32"]
+        own = names.get_name(name, try_suffixes=[".weight"])
+        out.add_tensor(own, gguf.quantize(tensor, dtype), raw_dtype=dtype)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()

@@ -1,6 +1,7 @@
 """The models and data that every contender gets."""
 
 import math
+import os
 import random
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,14 @@ SMOLLM2_135M: dict[str, Any] = {
     "rope_theta": 100000.0,
     "tie_word_embeddings": True,
     "eos_token_id": 2,
+}
+WIDE: dict[str, Any] = SMOLLM2_135M | {
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
 }
 # The 0.8B model with a third of its layers, so that both contenders fit in 24 GiB.
 QWEN3_5: dict[str, Any] = {
@@ -56,9 +65,12 @@ SMALL_GLM: dict[str, Any] = {
     "n_shared_experts": 1,
 }
 
+DTYPE = os.environ.get("BENCHMARK_DTYPE", "float32")
+"""That of a contender's weights and products."""
 LEARNING_RATE = 1e-6
 GRPO_GENERATIONS, GRPO_TOKENS, GRPO_LONG_PROMPT = 8, 64, 1024
 SFT_ROWS = 8
+WIDE_ROWS, WIDE_TOKENS, LORA_RANK = 3, 512, 16
 DPO_PAIRS, DPO_PROMPT, DPO_ANSWER = 4, 384, 64
 DECODE_PROMPT, DECODE_TOKENS = 128, 32
 SERVE_PROMPT, SERVE_TOKENS = 32, 128
@@ -137,6 +149,11 @@ def sft_rows(count: int) -> list[tuple[list[int], int]]:
     return [(random_ids(length, i), length // 2) for i, length in enumerate(lengths)]
 
 
+def wide_rows(step: int) -> list[list[int]]:
+    seeds = range(step * WIDE_ROWS, (step + 1) * WIDE_ROWS)
+    return [random_ids(WIDE_TOKENS, seed, WIDE["vocab_size"]) for seed in seeds]
+
+
 def dpo_pairs(step: int) -> list[tuple[list[int], list[int], list[int]]]:
     """Each one's prompt and its two answers, which end in the stop token."""
     firsts = range(3 * DPO_PAIRS * step, 3 * DPO_PAIRS * (step + 1), 3)
@@ -152,6 +169,11 @@ def dpo_pairs(step: int) -> list[tuple[list[int], list[int], list[int]]]:
 
 def decode_prompts(batch: int) -> list[list[int]]:
     return [random_ids(DECODE_PROMPT, i) for i in range(batch)]
+
+
+def decode_check(tokens: list[list[int]], first: list[float], last: list[float]) -> list[float]:
+    """`first` and `last` are log-probabilities. In bf16, a near tie soon parts the texts."""
+    return [*(token for row in tokens for token in row), *last] if DTYPE == "float32" else first
 
 
 def layer_sizes(config: dict[str, Any]) -> tuple[float, float, float, float]:
@@ -171,8 +193,11 @@ def layer_sizes(config: dict[str, Any]) -> tuple[float, float, float, float]:
 def forward_flops(config: dict[str, Any], tokens: float, pairs: float, targets: float) -> float:
     """Of one forward pass's products. A pair is a query and a key that it sees."""
     products, queries, _, _ = layer_sizes(config)
-    head = config["hidden_size"] * config["vocab_size"]
-    return 2 * (tokens * products + 2 * pairs * queries + targets * head)
+    width = config["hidden_size"]
+    # After the last attention, only targets need any work.
+    last = width * (width + 3 * config["intermediate_size"])
+    head = width * config["vocab_size"] + last
+    return 2 * (tokens * (products - last) + 2 * pairs * queries + targets * head)
 
 
 def causal_pairs(length: int) -> float:

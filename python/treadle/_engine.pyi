@@ -118,7 +118,8 @@ class Broadcast:
 class Model:
     """Weights and the graph that uses them.
 
-    `dtype` is the precision of the weight matrices. On a GPU it is that of the activations too.
+    `dtype` is the precision of the weight matrices. On a GPU it is that of the activations too,
+    and on a processor with bf16 units that of the products' operands.
     `device` is a name for `find_device`. `kernels` is "auto" (the variable TREADLE_KERNELS, else
     the fastest), "reference", a name from `kernel_sets`, or a GPU's "aten", "cudnn" or "cuda".
 
@@ -549,8 +550,8 @@ class _KernelCheck(TypedDict):
     passed: bool
     failure: str
 
-def kernel_sets() -> list[str]:
-    """The tuned kernel sets that this machine can run, fastest first."""
+def kernel_sets(dtype: str = "float32") -> list[str]:
+    """The tuned kernel sets that this machine can run with such matrices, fastest first."""
 
 def find_device(name: str) -> str:
     """From "auto", "cpu", "cuda" or "cuda:1" to a device that this machine has."""
@@ -560,7 +561,7 @@ def exit_on_nccl_errors() -> None:
 
 def cuda_kernels_built() -> bool: ...
 def cuda_graphs_built() -> bool: ...
-def kernels_in_use(device: str = "cpu") -> str: ...
+def kernels_in_use(device: str = "cpu", dtype: str = "float32") -> str: ...
 def check_kernels(
     *, device: str = "cpu", dtype: str = "float32", kernels: str = "auto", seed: int = 0
 ) -> list[_KernelCheck]:

@@ -102,16 +102,18 @@ const Backend& Backend::named(std::string_view name) {
   }
   std::string known;
   for (const Backend& backend : backends) {
-    if (name == "auto" || backend.name() == name) return backend;
+    if (name == "auto" ? !backend.multiplies_in_bf16() : backend.name() == name) return backend;
     known += (known.empty() ? "" : ", ") + std::string(backend.name());
   }
   throw InputError("{}={} is not a kernel set that this machine can run; use one of {}", setting,
                    name, known);
 }
 
-std::vector<std::string> Backend::tuned_names() {
+std::vector<std::string> Backend::tuned_names(DType matrices) {
   std::vector<std::string> names;
-  for (const cpu::Kernels* set : cpu::available_kernels()) names.emplace_back(set->name);
+  for (const cpu::Kernels* set : cpu::available_kernels()) {
+    if (matrices == DType::bf16 || !set->multiplies_in_bf16) names.emplace_back(set->name);
+  }
   return names;
 }
 

@@ -5,7 +5,7 @@
 #include "backends/cuda_ops.h"
 #include "bindings/bindings.h"
 #include "runtime/cuda_graph.h"
-#include "selftest/kernel_check.h"
+#include "selftest/bf16_check.h"
 
 namespace treadle::bindings {
 namespace {
@@ -46,11 +46,14 @@ class InterruptScope {
   bool active_;
 };
 
+DType dtype_named(const std::string& name) {
+  return choose<bool>("dtype", name, {"float32", "bfloat16"}) ? DType::bf16 : DType::f32;
+}
+
 py::list kernel_checks(const std::string& place, const std::string& dtype,
                        const std::string& kernels, uint64_t seed) {
   const Device device = find_device(place);
-  const DType activations =
-      choose<bool>("dtype", dtype, {"float32", "bfloat16"}) ? DType::bf16 : DType::f32;
+  const DType activations = dtype_named(dtype);
   const std::optional<std::string> set = device_kernel_set(kernels, device);
   py::list rows;
   for (const KernelCheck& check :
@@ -105,14 +108,19 @@ PYBIND11_MODULE(_engine, m) {
   bind_trainer(m);
   bind_serial_form(m);
 
-  m.def("kernel_sets", &Backend::tuned_names);
+  m.def(
+      "kernel_sets",
+      [](const std::string& dtype) { return Backend::tuned_names(dtype_named(dtype)); },
+      "dtype"_a = "float32");
   m.def(
       "kernels_in_use",
-      [](const std::string& device) {
+      [](const std::string& device, const std::string& dtype) {
         const std::optional<std::string> set = device_kernel_set("auto", find_device(device));
-        return set ? *set : std::string(Backend::named("auto").name());
+        if (set) return *set;
+        return dtype_named(dtype) == DType::bf16 ? cpu_kernel_set("auto", DType::bf16)
+                                                 : std::string(Backend::named("auto").name());
       },
-      "device"_a = "cpu");
+      "device"_a = "cpu", "dtype"_a = "float32");
   m.def("num_threads", &at::get_num_threads);
   m.def(
       "find_device", [](const std::string& name) { return find_device(name).str(); }, "name"_a);

@@ -6,6 +6,7 @@
 #include "ops/latent_attention.h"
 #include "ops/sources.h"
 #include "passes/differentiate.h"
+#include "passes/drop_unread_rows.h"
 #include "passes/expand_latent_attention.h"
 #include "passes/gather_weights.h"
 #include "passes/remove_dead_nodes.h"
@@ -17,6 +18,7 @@ namespace {
 
 Graph shard_live_nodes(Graph graph, const Partition& partition, int rank, bool splits_context) {
   remove_dead_nodes(graph);
+  drop_unread_rows(graph);
   return shard(graph, partition.mesh(), rank, splits_context);
 }
 

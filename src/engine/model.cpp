@@ -10,7 +10,7 @@
 #include "checkpoint/peft_folder.h"
 #include "models/heads.h"
 #include "objectives/distill.h"
-#include "selftest/kernel_check.h"
+#include "selftest/bf16_check.h"
 
 namespace treadle {
 namespace {
@@ -27,12 +27,12 @@ Tensor first_values(const ParameterSpec& parameter, const Piece& piece, uint64_t
   return values;
 }
 
-// The CPU's own kernels compute in fp32, whatever the matrices are stored in.
+// The CPU's own kernels take fp32 activations, whatever the matrices are stored in.
 LoadOptions for_kernels(LoadOptions options) {
   const bool on_device = device_kernel_set(options.kernels, options.device).has_value();
   options.activation_dtype = on_device ? options.matrix_dtype : DType::f32;
-  options.products_read_packed =
-      !on_device && Backend::named(options.kernels).name() != "reference";
+  if (!on_device) options.kernels = cpu_kernel_set(options.kernels, options.matrix_dtype);
+  options.products_read_packed = !on_device && options.kernels != "reference";
   return options;
 }
 

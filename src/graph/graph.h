@@ -89,6 +89,9 @@ struct Op {
   virtual bool has_effects() const { return false; }
   // Whether running it again costs less than keeping its outputs for the backward pass.
   virtual bool is_cheap() const { return false; }
+  // Whether a row of each output depends on that row alone of the inputs that have a row for each
+  // token.
+  virtual bool is_row_wise() const { return false; }
   // Whether two ranks can get different outputs from equal inputs.
   virtual bool depends_on_rank() const { return false; }
 };

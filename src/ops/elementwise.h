@@ -21,6 +21,7 @@ struct Fill final : Op {
 
 struct Add final : Op {
   std::string_view name() const override { return "add"; }
+  bool is_row_wise() const override { return true; }
   Types infer(const Types& in) const override {
     require_inputs(*this, in, 2);
     require(in[0] == in[1], *this, in, "needs equal types");
@@ -47,6 +48,7 @@ struct MultiplyGrad final : Op {
 // number.
 struct Multiply final : Op {
   std::string_view name() const override { return "multiply"; }
+  bool is_row_wise() const override { return true; }
   Types infer(const Types& in) const override {
     require_inputs(*this, in, 2);
     const std::vector<Dim>&x = in[0].dims(), &factor = in[1].dims();
@@ -73,6 +75,7 @@ struct Scale final : Op {
 
   explicit Scale(double factor) : factor(factor) {}
   std::string_view name() const override { return "scale"; }
+  bool is_row_wise() const override { return true; }
   std::string attributes() const override { return number_text(factor); }
   Types infer(const Types& in) const override {
     require_inputs(*this, in, 1);
@@ -112,6 +115,7 @@ struct ActivationGrad final : ActivationBase {
 struct Activation final : ActivationBase {
   using ActivationBase::ActivationBase;
   std::string_view name() const override { return "activation"; }
+  bool is_row_wise() const override { return true; }
   Types infer(const Types& in) const override {
     require_inputs(*this, in, 1, 2);
     require(in.front() == in.back(), *this, in, "needs equal types");

@@ -55,6 +55,7 @@ struct Linear final : Op {
 
   explicit Linear(bool widens = false) : widens(widens) {}
   std::string_view name() const override { return "linear"; }
+  bool is_row_wise() const override { return true; }
   Types infer(const Types& in) const override {
     require_inputs(*this, in, 2, 3);
     require(in[0].dim(1) == in[1].dim(1), *this, in, "input and weight differ in width");

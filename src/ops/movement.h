@@ -66,6 +66,8 @@ struct Gather final : Op {
   }
   void shard(Sharder& s, const Node& node) const override {
     const Value table = node.inputs[0];
+    if (!of_parameter && dtype == s.model.type(table).dtype() && s.state(table) != ShardState::rows)
+      return s.replace(node, node.op, {s.local(table), s.whole(node.inputs[1])}, s.state(table));
     if (s.state(table) != ShardState::rows) return Op::shard(s, node);
     const auto own = std::make_shared<Gather>(*this);
     own->frozen_row -= own_table_rows(s, table).begin;

@@ -29,6 +29,7 @@ struct NormGrad final : NormBase {
 struct Norm final : NormBase {
   using NormBase::NormBase;
   std::string_view name() const override { return "norm"; }
+  bool is_row_wise() const override { return true; }
   Types infer(const Types& in) const override {
     require_inputs(*this, in, 2, 3);
     require(in[0].width() % in[1].width() == 0, *this, in, "the weight must divide the width");

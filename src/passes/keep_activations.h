@@ -35,7 +35,7 @@ struct KeptNodes {
   std::vector<Table> tables;                 // The logits' is the last.
 };
 
-KeptNodes find_kept_nodes(Graph model, Value hidden, Value head);
+KeptNodes find_kept_nodes(Graph sampling);
 
 // For a graph that samples.
 void write_kept(Graph& graph, const KeptNodes& kept);

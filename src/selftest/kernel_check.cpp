@@ -7,6 +7,7 @@
 
 #include "backends/cuda_ops.h"
 #include "backends/gpu.h"
+#include "selftest/bf16_check.h"
 #include "selftest/op_samples.h"
 
 namespace treadle {
@@ -160,6 +161,10 @@ std::vector<KernelCheck> check_kernels(uint64_t seed) {
     }
     errors["adamw"] = relative_error(run_adamw(backend), run_adamw(reference));
     for (const auto& [op, error] : errors) checks.push_back({name, op, error});
+  }
+  for (const cpu::Kernels* set : cpu::available_kernels()) {
+    if (set->multiplies_in_bf16)
+      std::ranges::move(check_bf16_gemms(*set, seed), std::back_inserter(checks));
   }
   return checks;
 }

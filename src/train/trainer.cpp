@@ -121,10 +121,9 @@ bool Trainer::feed_kept(std::span<RankBatch> batches) {
                         coverage() == Coverage::targets && !compiled_->replays &&
                         !model_->definition().has_saved_rows();
   if (!can_keep) return false;
-  const ModelDefinition& definition = model_->definition();
   if (!kept_) {
-    kept_ = std::make_shared<KeptActivations>(
-        find_kept_nodes(definition.graph, definition.hidden, definition.head), options_.keep_bytes);
+    kept_ = std::make_shared<KeptActivations>(find_kept_nodes(sampling_graph(model_->definition())),
+                                              options_.keep_bytes);
   }
   model_->kept = kept_;
   if (pending_.measure_gap || !kept_->feed_trainer(model_->revision, batches)) return false;

@@ -14,8 +14,9 @@ def run(args: argparse.Namespace) -> int:
     from treadle import engine
 
     print(f"{'device':17}cpu ({platform.machine()}), {engine.num_threads()} threads")
-    available = ", ".join(engine.kernel_sets())
-    print(f"{'kernels':17}{engine.kernels_in_use()} in use, of {available}")
+    for label, dtype in (("kernels", "float32"), ("for bfloat16", "bfloat16")):
+        available = ", ".join(engine.kernel_sets(dtype))
+        print(f"{label:17}{engine.kernels_in_use(dtype=dtype)} in use, of {available}")
     gpu = engine.find_device("auto")
     print(f"{'gpu':17}{'none found' if gpu == 'cpu' else _describe(gpu)}")
     built = {"CUDA kernels": engine.cuda_kernels_built(), "CUDA graphs": engine.cuda_graphs_built()}
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         checks += engine.check_kernels(device=gpu, dtype="bfloat16")
     for check in checks:
         verdict = "ok" if check["passed"] else f"FAILED {check['failure']}".rstrip()
-        print(f"{check['kernels']:10}{check['op']:28}error {check['error']:.1e}  {verdict}")
+        print(f"{check['kernels']:13}{check['op']:28}error {check['error']:.1e}  {verdict}")
     passed = sum(check["passed"] for check in checks)
     print(f"\n{passed} of {len(checks)} kernels agree with their reference")
     return 0 if passed == len(checks) else 1

@@ -43,7 +43,8 @@ def numerics(rank_group: RankGroup) -> str:
     """Groups of ranks that agree in this choose the same experts from the same weights."""
     from treadle import engine
 
-    return f"{engine.kernels_in_use()} tp={rank_group.settings.tp}"
+    sets = (engine.kernels_in_use(), engine.kernels_in_use(dtype="bfloat16"))
+    return f"{'/'.join(sets)} tp={rank_group.settings.tp}"
 
 
 class _Ring:

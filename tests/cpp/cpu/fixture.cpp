@@ -6,24 +6,33 @@
 #include <cmath>
 #include <string>
 
+#include "backends/cpu/kernels/bf16_gemms.h"
+
 namespace treadle::cpu {
 
 namespace wide {
 extern const Kernels kKernels;
 }
+namespace emulated_tiles {
+extern const Kernels kGemms;
+}
 
 namespace {
 
-std::vector<const Kernels*> sets_under_test() {
+std::vector<const Kernels*> sets_under_test(bool in_bf16) {
+  static const Kernels kAmx = with_bf16_gemms<wide::kKernels, emulated_tiles::kGemms>();
   std::vector<const Kernels*> sets(available_kernels().begin(), available_kernels().end());
-  sets.push_back(&wide::kKernels);
+  sets.insert(sets.end(), {&wide::kKernels, &kAmx});
+  std::erase_if(sets, [=](const Kernels* set) { return set->multiplies_in_bf16 != in_bf16; });
   return sets;
 }
 
+constexpr auto kName = [](const auto& test) { return std::string(test.param->name); };
+
 }  // namespace
 
-INSTANTIATE_TEST_SUITE_P(, CpuKernels, testing::ValuesIn(sets_under_test()),
-                         [](const auto& test) { return std::string(test.param->name); });
+INSTANTIATE_TEST_SUITE_P(, CpuKernels, testing::ValuesIn(sets_under_test(false)), kName);
+INSTANTIATE_TEST_SUITE_P(, Bf16Gemms, testing::ValuesIn(sets_under_test(true)), kName);
 
 testing::AssertionResult near(const Floats& actual, const Doubles& expected, double absolute,
                               double relative) {

@@ -59,4 +59,7 @@ class CpuKernels : public testing::TestWithParam<const Kernels*> {
   std::mt19937 random_{1234};
 };
 
+// For the sets that multiply in bf16, AMX's always among them, emulated.
+class Bf16Gemms : public CpuKernels {};
+
 }  // namespace treadle::cpu

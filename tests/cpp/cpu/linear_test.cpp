@@ -124,7 +124,7 @@ std::pair<std::vector<uint8_t>, Floats> random_blocks(int64_t count, std::mt1993
 
 TEST_P(CpuKernels, PackedWeightsActAsTheirValues) {
   std::mt19937 random(7);
-  for (const int64_t m : {1, 2, 3, 4, 5, 17, 50, 130}) {
+  for (const int64_t m : {1, 2, 3, 4, 5, 8, 17, 50, 130}) {
     for (const DType dtype : {DType::nf4, DType::mxfp4}) {
       const Sizes s{m, between(1, 150), block_size(dtype) * between(1, m < 50 ? 5 : 45)};
       const auto [bytes, w] =
@@ -193,6 +193,109 @@ TEST_P(CpuKernels, GemmsIgnoreTheNumberOfThreads) {
       return dw;
     });
   }
+}
+
+// To the nearest bf16, and to the even one of two.
+Floats rounded(Floats values) {
+  for (float& value : values) {
+    int exponent = 0;
+    const float fraction = std::frexp(value, &exponent);
+    value = std::ldexp(std::nearbyint(fraction * 256), exponent - 8);
+  }
+  return values;
+}
+
+Doubles doubles(const Floats& x) { return {x.begin(), x.end()}; }
+
+TEST_P(Bf16Gemms, EqualThoseInFp32OnRoundedOperands) {
+  const Kernels& exact = *available_kernels().back();
+  std::vector<Sizes> sizes = test_sizes(random_);
+  sizes.insert(sizes.end(), {{801, 40, 64}, {20, 801, 32}, {130, 33, 4128}});
+  for (const Sizes s : sizes) {
+    Floats weights = normal(s.out * s.in), dw = normal(s.out * s.in), expected = dw;
+    const std::vector<uint16_t> bits = truncate_to_bf16(weights);
+    const Matrix w{bits.data(), DType::bf16, s.out, s.in};
+    const Floats x = normal(s.m * s.in), dy = normal(s.m * s.out), bias = normal(s.out);
+    EXPECT_TRUE(near(linear(kernels(), x, s.m, w, bias.data()),
+                     doubles(linear(exact, rounded(x), s.m, w, bias.data())), sum_tolerance(s.in)))
+        << s;
+    EXPECT_TRUE(near(input_grad(kernels(), dy, s.m, w),
+                     doubles(input_grad(exact, rounded(dy), s.m, w)), sum_tolerance(s.out)))
+        << s;
+    kernels().linear_weight_grad(dy.data(), x.data(), s.m, s.out, s.in, dw.data());
+    exact.linear_weight_grad(rounded(dy).data(), rounded(x).data(), s.m, s.out, s.in,
+                             expected.data());
+    EXPECT_TRUE(near(dw, doubles(expected), sum_tolerance(s.m))) << s;
+  }
+}
+
+TEST_P(Bf16Gemms, RowsIgnoreTheirBatchAndTheThreads) {
+  for (const Sizes s : {Sizes{230, 101, 77}, Sizes{100, 64, 1600}, Sizes{200, 48, 2999}}) {
+    Floats weights = normal(s.out * s.in), x = normal(s.m * s.in);
+    const std::vector<uint16_t> bits = truncate_to_bf16(weights);
+    const Matrix w{bits.data(), DType::bf16, s.out, s.in};
+    const Floats bias = normal(s.out), all = linear(kernels(), x, s.m, w, bias.data());
+    for (const int32_t m : {1, 2, 3, 5, 8, 9, 16, 17, 32, 49, 65}) {
+      const int64_t first = between(0, static_cast<int32_t>(s.m) - m);
+      const Floats some = linear(kernels(), rows_of(x, s.in, first, m), m, w, bias.data());
+      EXPECT_TRUE(same_bits(some, rows_of(all, s.out, first, m))) << m << " rows of " << s;
+    }
+    x.back() = kNan;
+    EXPECT_TRUE(same_bits(rows_of(linear(kernels(), x, s.m, w, bias.data()), s.out, 0, s.m - 1),
+                          rows_of(all, s.out, 0, s.m - 1)));
+    expect_same_for_any_threads([&] { return linear(kernels(), x, 19, w, nullptr); });
+  }
+}
+
+TEST_P(Bf16Gemms, PackedWeightsActAsTheirRoundedValues) {
+  for (const int64_t m : {1, 2, 3, 4, 5, 8, 17, 50, 130}) {
+    for (const DType dtype : {DType::nf4, DType::mxfp4}) {
+      const Sizes s{m, between(49, 150), block_size(dtype) * between(1, m < 50 ? 5 : 45)};
+      const auto [bytes, values] =
+          (dtype == DType::nf4 ? random_blocks<Nf4> : random_blocks<Mxfp4>)(s.out * s.in, random_);
+      Floats weights = rounded(values);
+      const std::vector<uint16_t> bits = truncate_to_bf16(weights);
+      const Matrix w{bits.data(), DType::bf16, s.out, s.in},
+          packed{bytes.data(), dtype, s.out, s.in};
+      const Floats x = normal(s.m * s.in), dy = normal(s.m * s.out), bias = normal(s.out);
+      EXPECT_TRUE(same_bits(linear(kernels(), x, s.m, packed, bias.data()),
+                            linear(kernels(), x, s.m, w, bias.data())))
+          << s;
+      EXPECT_TRUE(
+          same_bits(input_grad(kernels(), dy, s.m, packed), input_grad(kernels(), dy, s.m, w)))
+          << s;
+    }
+  }
+}
+
+TEST_P(Bf16Gemms, LeaveAMatrixInFp32Exact) {
+  const Sizes s{9, 20, 70};
+  Floats weights = normal(s.out * s.in), y = unwritten(s.m * s.out), coarse = y;
+  const std::vector<uint16_t> bits = truncate_to_bf16(weights);
+  const Matrix wide{weights.data(), DType::f32, s.out, s.in},
+      narrow{bits.data(), DType::bf16, s.out, s.in};
+  const Floats x = normal(s.m * s.in);
+  const std::vector<Projection> both = {{wide, nullptr, y.data()}, {narrow, nullptr, coarse.data()}};
+  kernels().linears(x.data(), s.m, both);
+  EXPECT_TRUE(near(y, doubles(linear(*available_kernels().back(), x, s.m, wide, nullptr)),
+                   sum_tolerance(s.in)));
+  EXPECT_TRUE(same_bits(coarse, linear(kernels(), x, s.m, narrow, nullptr)));
+}
+
+TEST_P(Bf16Gemms, GroupsAreGemmsOfTheirOwn) {
+  constexpr int64_t kOut = 35, kIn = 64, kRows = 23;
+  const std::vector<int32_t> offsets = {0, 3, 3, kRows};
+  Floats weights = normal(3 * kOut * kIn), y = unwritten(kRows * kOut);
+  const std::vector<uint16_t> bits = truncate_to_bf16(weights);
+  const Floats x = normal(kRows * kIn);
+  Floats dx = unwritten(kRows * kIn);
+  const Matrix first{bits.data(), DType::bf16, kOut, kIn},
+      last{&bits[2 * kOut * kIn], DType::bf16, kOut, kIn};
+  kernels().sparse.grouped_linear(x.data(), offsets, first, y.data());
+  kernels().sparse.grouped_linear_input_grad(y.data(), offsets, first, dx.data());
+  const Floats own = linear(kernels(), rows_of(x, kIn, 3, 20), 20, last, nullptr);
+  EXPECT_TRUE(same_bits(rows_of(y, kOut, 3, 20), own));
+  EXPECT_TRUE(same_bits(rows_of(dx, kIn, 3, 20), input_grad(kernels(), own, 20, last)));
 }
 
 }  // namespace

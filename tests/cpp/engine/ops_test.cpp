@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "backends/arena.h"
-#include "selftest/kernel_check.h"
+#include "selftest/bf16_check.h"
 #include "selftest/op_samples.h"
 
 namespace treadle {
@@ -25,6 +25,16 @@ TEST(BackwardRules, MatchAutogradInFp64) {
       }
     }
   }
+}
+
+TEST(TunedKernels, TheCheckOfBf16UnitsFindsAWrongProduct) {
+  cpu::Kernels set = *cpu::available_kernels().back();
+  set.linear_input_grad = [](const float* dy, int64_t m, const cpu::Matrix& w, float* dx) {
+    cpu::available_kernels().back()->linear_input_grad(dy, m, w, dx);
+    dx[m] += 0.01F;
+  };
+  for (const KernelCheck& check : check_bf16_gemms(set))
+    EXPECT_EQ(check.passed(), check.op != "linear_input_grad") << check.op;
 }
 
 TEST(TunedKernels, MatchTheirReferencesOnEveryInstructionSet) {

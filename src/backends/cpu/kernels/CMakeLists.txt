@@ -1,8 +1,13 @@
 # treadle_cpu_set(NAME [definition...])
-# The object library treadle_cpu_NAME: the simd/ folder, compiled into the namespace NAME.
-# simd/target.h explains the definitions.
+# The object library treadle_cpu_NAME: the simd/ folder, compiled into the namespace NAME. With
+# TREADLE_BF16 it has the GEMMs alone. simd/target.h explains the definitions.
 function(treadle_cpu_set name)
-  file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/simd/*.cpp)
+  set(simd ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/simd)
+  set(patterns ${simd}/gemm/*.cpp ${simd}/set.cpp)
+  if(NOT TREADLE_BF16 IN_LIST ARGN)
+    set(patterns ${simd}/gemm/*.cpp ${simd}/*.cpp)
+  endif()
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
   add_library(treadle_cpu_${name} OBJECT ${sources})
   target_include_directories(treadle_cpu_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(treadle_cpu_${name} PRIVATE TREADLE_SET=${name} ${ARGN})
@@ -13,12 +18,16 @@ endfunction()
 add_compile_options(${TREADLE_HOT_OPTIONS})
 treadle_library(cpu FOLDERS . LINKS OpenMP::OpenMP_CXX)
 
+set(sets portable)
 treadle_cpu_set(portable)
-target_sources(treadle_cpu PRIVATE $<TARGET_OBJECTS:treadle_cpu_portable>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  list(APPEND sets avx2 avx512 avx512_bf16 amx)
   treadle_cpu_set(avx2 TREADLE_AVX2)
   treadle_cpu_set(avx512 TREADLE_AVX512 TREADLE_WIDE)
-  target_sources(treadle_cpu PRIVATE
-                 $<TARGET_OBJECTS:treadle_cpu_avx2> $<TARGET_OBJECTS:treadle_cpu_avx512>)
+  treadle_cpu_set(avx512_bf16 TREADLE_AVX512 TREADLE_WIDE TREADLE_BF16)
+  treadle_cpu_set(amx TREADLE_AVX512 TREADLE_WIDE TREADLE_BF16 TREADLE_AMX)
   target_compile_definitions(treadle_cpu PRIVATE TREADLE_X86_SETS)
 endif()
+foreach(name ${sets})
+  target_sources(treadle_cpu PRIVATE $<TARGET_OBJECTS:treadle_cpu_${name}>)
+endforeach()

@@ -1,5 +1,5 @@
-// The tuned CPU kernels: fp32 arithmetic on raw pointers, threaded with OpenMP, compiled once for
-// each instruction set.
+// The tuned CPU kernels: fp32 activations behind raw pointers, threaded with OpenMP, compiled once
+// for each instruction set.
 //
 // Tensors are dense and row-major, with no alignment promised. Any count of rows may be zero.
 // An output never overlaps an input, unless its comment allows that. On x86, denormal inputs and
@@ -23,7 +23,7 @@
 namespace treadle::cpu {
 
 // A weight matrix as checkpoints store it, [out, in]. It is widened or unpacked as it is read, and
-// gives the same bits as its values would in fp32.
+// gives the same bits as its values would in the dtype that the set multiplies in.
 struct Matrix {
   const void* data = nullptr;
   DType dtype = DType::f32;
@@ -99,7 +99,10 @@ struct AdamWStep {
 };
 
 struct Kernels {
-  std::string_view name;  // "avx512", "avx2" or "portable".
+  std::string_view name;  // "amx", "avx512_bf16", "avx512", "avx2" or "portable".
+  // Whether its GEMMs round both operands to bf16: those with a matrix that is not in fp32, and all
+  // gradients of weights. The sums are in fp32 all the same.
+  bool multiplies_in_bf16 = false;
 
   // y[m, out] = x[m, in] * w^T + bias. `bias` may be null. Invariant.
   void (*linear)(const float* x, int64_t m, const Matrix& w, const float* bias, float* y);

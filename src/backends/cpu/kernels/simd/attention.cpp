@@ -12,9 +12,9 @@
 #include "backends/cpu/kernels/query_blocks.h"
 #include "backends/cpu/kernels/scratch.h"
 #include "backends/cpu/kernels/simd/functions.h"
+#include "backends/cpu/kernels/simd/gemm/tile.h"
 #include "backends/cpu/kernels/simd/pack.h"
 #include "backends/cpu/kernels/simd/set.h"
-#include "backends/cpu/kernels/simd/tile.h"
 
 TREADLE_SET_BEGIN
 namespace {
@@ -29,6 +29,12 @@ struct Arguments {
   AttentionShape shape;
   float* out;
   float* lse;
+};
+
+// Query heads that read one key head.
+struct Heads {
+  int64_t first;
+  int64_t count;
 };
 
 struct Row {
@@ -61,15 +67,15 @@ int32_t first_seen(const QueryBlock& block) {
 
 class BlockAttention {
  public:
-  BlockAttention(const Arguments& arguments, const QueryBlock& block, int64_t kv_head,
+  BlockAttention(const Arguments& arguments, const QueryBlock& block, Heads heads,
                  Workspace& workspace)
       : args_(arguments),
         dim_(arguments.shape.head_dim),
         padded_dim_(round_up(dim_, kLanes)),
-        kv_head_(kv_head),
+        kv_head_(heads.first / (arguments.shape.heads / arguments.shape.kv_heads)),
         rows_(workspace.rows),
         patches_(workspace.patches) {
-    lay_out(block);
+    lay_out(block, heads);
     const auto rows = static_cast<int64_t>(rows_.size());
     queries_ = workspace.queries.reserve(rows * padded_dim_);
     scores_ = workspace.scores.reserve(rows * score_stride_);
@@ -86,8 +92,8 @@ class BlockAttention {
   }
 
  private:
-  void lay_out(const QueryBlock& block) {
-    const int64_t heads = args_.shape.heads, group = heads / args_.shape.kv_heads;
+  void lay_out(const QueryBlock& block, Heads own) {
+    const int64_t heads = args_.shape.heads, group = own.count;
     rows_.clear();
     origin_ = first_seen(block);
     patches_.assign(1,
@@ -96,7 +102,7 @@ class BlockAttention {
     for (const QueryRun& run : block.runs) {
       const auto first_row = static_cast<int64_t>(rows_.size());
       for (int32_t i = 0; i < run.queries.length; ++i) {
-        const int64_t index = (run.queries.begin + i) * heads + kv_head_ * group;
+        const int64_t index = (run.queries.begin + i) * heads + own.first;
         for (int64_t h = 0; h < group; ++h)
           rows_.push_back({index + h, run.start(i), run.first_keys + i, 0});
       }
@@ -311,15 +317,17 @@ void attention(const float* q, const float* k, const float* v, const AttentionSh
   const Arguments arguments{q, k, v, shape, out, lse};
   const bool decodes = queries == std::ssize(layout);
   const bool takes_all_heads = decodes && (count % threads == 0 || count > 4 * threads);
-  const int64_t heads_per_task = takes_all_heads ? shape.kv_heads : 1;
-  parallel_tasks(count * shape.kv_heads / heads_per_task, cost, [&](int64_t task) {
+  // Where there are more threads than blocks and key heads, each query head is a task.
+  const int64_t group = count * shape.kv_heads < threads ? 1 : shape.heads / shape.kv_heads;
+  const int64_t heads_per_task = takes_all_heads ? shape.heads : group;
+  parallel_tasks(count * shape.heads / heads_per_task, cost, [&](int64_t task) {
     thread_local Workspace workspace;
     const int64_t first = task * heads_per_task;
     // Later queries see more keys, and long tasks should come first.
-    const QueryBlock& block = blocks[count - 1 - first / shape.kv_heads];
+    const QueryBlock& block = blocks[count - 1 - first / shape.heads];
     if (takes_all_heads) fetch_keys(arguments, block);
-    for (int64_t i = first; i < first + heads_per_task; ++i) {
-      BlockAttention(arguments, block, i % shape.kv_heads, workspace).run();
+    for (int64_t i = first; i < first + heads_per_task; i += group) {
+      BlockAttention(arguments, block, {i % shape.heads, group}, workspace).run();
     }
   });
 }

@@ -11,9 +11,9 @@
 #include "backends/cpu/kernels/query_blocks.h"
 #include "backends/cpu/kernels/scratch.h"
 #include "backends/cpu/kernels/simd/functions.h"
+#include "backends/cpu/kernels/simd/gemm/tile.h"
 #include "backends/cpu/kernels/simd/pack.h"
 #include "backends/cpu/kernels/simd/set.h"
-#include "backends/cpu/kernels/simd/tile.h"
 
 TREADLE_SET_BEGIN
 namespace {

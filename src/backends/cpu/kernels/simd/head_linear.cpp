@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels/parallel.h"
+#include "backends/cpu/kernels/simd/gemm/strided_linear.h"
 #include "backends/cpu/kernels/simd/set.h"
-#include "backends/cpu/kernels/simd/strided_linear.h"
 
 TREADLE_SET_BEGIN
 namespace {

@@ -49,19 +49,66 @@ constexpr int join_lane(int lane) {
   return lane / 4 * 4 + kFrom + lane % 2 + lane % 4 / 2 * kLanes;
 }
 
-// Lane i of columns[j] becomes the j-th 32-bit word at row(i).
-template <class Row>
-[[gnu::always_inline]] inline void load_four_columns(const Row& row, Vec* columns) {
-  const Vec r0 = load_quads(row, 0), r1 = load_quads(row, 1);
-  const Vec r2 = load_quads(row, 2), r3 = load_quads(row, 3);
+// Within each four lanes: lane i of to[j] becomes lane j of the i-th argument.
+[[gnu::always_inline]] inline void transpose_quads(Vec r0, Vec r1, Vec r2, Vec r3, Vec* to) {
   const Vec low01 = shuffle<zip_lane<0>>(r0, r1, kEachLane);
   const Vec low23 = shuffle<zip_lane<0>>(r2, r3, kEachLane);
   const Vec high01 = shuffle<zip_lane<2>>(r0, r1, kEachLane);
   const Vec high23 = shuffle<zip_lane<2>>(r2, r3, kEachLane);
-  columns[0] = shuffle<join_lane<0>>(low01, low23, kEachLane);
-  columns[1] = shuffle<join_lane<2>>(low01, low23, kEachLane);
-  columns[2] = shuffle<join_lane<0>>(high01, high23, kEachLane);
-  columns[3] = shuffle<join_lane<2>>(high01, high23, kEachLane);
+  to[0] = shuffle<join_lane<0>>(low01, low23, kEachLane);
+  to[1] = shuffle<join_lane<2>>(low01, low23, kEachLane);
+  to[2] = shuffle<join_lane<0>>(high01, high23, kEachLane);
+  to[3] = shuffle<join_lane<2>>(high01, high23, kEachLane);
+}
+
+// Lane i of columns[j] becomes the j-th 32-bit word at row(i).
+template <class Row>
+[[gnu::always_inline]] inline void load_four_columns(const Row& row, Vec* columns) {
+  transpose_quads(load_quads(row, 0), load_quads(row, 1), load_quads(row, 2), load_quads(row, 3),
+                  columns);
+}
+
+// Every other four lanes of a and then of b, from the kFirst-th on.
+template <int kFirst>
+constexpr int alternate_quads(int lane) {
+  return (lane / 4 * 2 + kFirst) * 4 + lane % 4;
+}
+
+// Sixteen rows whose stride is a power of two do not stay in L1 together, so where a vector has so
+// many lanes, each row's cache line is read at once.
+constexpr int64_t kColumnsAtOnce = kLanes == 16 ? 16 : 4;
+
+// As load_four_columns, for kColumnsAtOnce.
+template <class Row>
+[[gnu::always_inline]] inline void load_columns(const Row& row, Vec* columns) {
+  if constexpr (kColumnsAtOnce == 4) {
+    load_four_columns(row, columns);
+  } else {
+    const auto line = [&](int i) { return load(reinterpret_cast<const float*>(row(i))); };
+    Vec quads[4][4];
+    TREADLE_UNROLL
+    for (int i = 0; i < 16; i += 4)
+      transpose_quads(line(i), line(i + 1), line(i + 2), line(i + 3), quads[i / 4]);
+    TREADLE_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      const Vec even01 = shuffle<alternate_quads<0>>(quads[0][j], quads[1][j], kEachLane);
+      const Vec odd01 = shuffle<alternate_quads<1>>(quads[0][j], quads[1][j], kEachLane);
+      const Vec even23 = shuffle<alternate_quads<0>>(quads[2][j], quads[3][j], kEachLane);
+      const Vec odd23 = shuffle<alternate_quads<1>>(quads[2][j], quads[3][j], kEachLane);
+      columns[j] = shuffle<alternate_quads<0>>(even01, even23, kEachLane);
+      columns[j + 4] = shuffle<alternate_quads<0>>(odd01, odd23, kEachLane);
+      columns[j + 8] = shuffle<alternate_quads<1>>(even01, even23, kEachLane);
+      columns[j + 12] = shuffle<alternate_quads<1>>(odd01, odd23, kEachLane);
+    }
+  }
+}
+
+// The same where the rows end after `bytes` bytes. Zeros stand for the rest.
+template <class Row>
+void load_last_columns(const Row& row, int64_t bytes, Vec* columns) {
+  float padded[kLanes][kColumnsAtOnce] = {};
+  for (int i = 0; i < kLanes; ++i) std::memcpy(padded[i], row(i), bytes);
+  load_columns([&](int i) { return padded[i]; }, columns);
 }
 
 // to[j * to_stride + i] = row(i)[j] for i < rows and j < width. Whole vectors are written, so the
@@ -72,6 +119,12 @@ void transpose(const Row& row, int64_t rows, int64_t width, float* to, int64_t t
     const float* from[kLanes];
     for (int i = 0; i < kLanes; ++i) from[i] = row(std::min(first + i, rows - 1));
     int64_t j = 0;
+    for (; j + kColumnsAtOnce <= width; j += kColumnsAtOnce) {
+      Vec columns[kColumnsAtOnce];
+      load_columns([&](int i) { return from[i] + j; }, columns);
+      TREADLE_UNROLL
+      for (int c = 0; c < kColumnsAtOnce; ++c) store(to + (j + c) * to_stride + first, columns[c]);
+    }
     for (; j + 4 <= width; j += 4) {
       Vec columns[4];
       load_four_columns([&](int i) { return from[i] + j; }, columns);

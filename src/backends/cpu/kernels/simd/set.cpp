@@ -3,6 +3,15 @@
 namespace treadle::cpu::TREADLE_SET {
 
 // A constant, so that no code of this set runs before the processor has been asked.
+#if defined(TREADLE_BF16)
+extern constinit const Kernels kGemms = {
+    .name = TREADLE_QUOTE(TREADLE_SET),
+    .linears = linears,
+    .linear_input_grad = linear_input_grad,
+    .linear_weight_grad = linear_weight_grad,
+    .sparse = {grouped_linear, grouped_linear_input_grad, grouped_linear_weight_grad},
+};
+#else
 extern constinit const Kernels kKernels = {
     .name = TREADLE_QUOTE(TREADLE_SET),
     .linear = linear,
@@ -42,5 +51,6 @@ extern constinit const Kernels kKernels = {
         },
     .recurrent = {short_conv, short_conv_grad, delta_rule, delta_rule_grad},
 };
+#endif
 
 }  // namespace treadle::cpu::TREADLE_SET

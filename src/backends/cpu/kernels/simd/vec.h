@@ -61,6 +61,9 @@ inline Vec sqrt(Vec v) {
 
 // The lanes past `count` are zero.
 inline Vec load(const float* from, int64_t count = kLanes) {
+#if defined(TREADLE_AVX512)
+  if (count < kLanes) return _mm512_maskz_loadu_ps((1U << count) - 1, from);
+#endif
   Vec v = {};
   std::memcpy(&v, from, count * sizeof(float));
   return v;
@@ -70,7 +73,11 @@ inline Vec load(const float* from, int64_t count = kLanes) {
 inline Vec load(const uint16_t* from, int64_t count = kLanes) {
   Halves halves = {};
   std::memcpy(&halves, from, count * sizeof(uint16_t));
-#if defined(TREADLE_AVX2)  // GCC 12 would convert each half of the vector by itself.
+#if defined(TREADLE_AVX512)  // GCC 12 would convert each half of the vector by itself.
+  return from_bits(
+      reinterpret_cast<Bits>(_mm512_maskz_cvtepu16_epi32(0xffff, reinterpret_cast<__m256i>(halves)))
+      << 16);
+#elif defined(TREADLE_AVX2)
   return from_bits(reinterpret_cast<Bits>(_mm256_cvtepu16_epi32(reinterpret_cast<__m128i>(halves)))
                    << 16);
 #else
@@ -79,16 +86,22 @@ inline Vec load(const uint16_t* from, int64_t count = kLanes) {
 }
 
 inline void store(float* to, Vec v, int64_t count = kLanes) {
+#if defined(TREADLE_AVX512)
+  if (count < kLanes) return _mm512_mask_storeu_ps(to, (1U << count) - 1, v);
+#endif
   std::memcpy(to, &v, count * sizeof(float));
 }
 
-// To bf16, rounding to nearest even.
-inline void store(uint16_t* to, Vec v, int64_t count = kLanes) {
+// Rounds to nearest even.
+inline Halves to_bf16(Vec v) {
   const Bits bits = to_bits(v);
   const Bits rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   const Bits quiet_nan = Bits{} + 0x7fc0;
-  const Halves halves =
-      __builtin_convertvector((bits & 0x7fffffff) > 0x7f800000 ? quiet_nan : rounded, Halves);
+  return __builtin_convertvector((bits & 0x7fffffff) > 0x7f800000 ? quiet_nan : rounded, Halves);
+}
+
+inline void store(uint16_t* to, Vec v, int64_t count = kLanes) {
+  const Halves halves = to_bf16(v);
   std::memcpy(to, &halves, count * sizeof(uint16_t));
 }
 

@@ -1,10 +1,11 @@
-#include "backends/cpu/kernels/simd/tile.h"
-
+// tile.h's product, in vector registers.
 #include <algorithm>
 #include <utility>
 
-#include "backends/cpu/kernels/simd/vec.h"
+#include "backends/cpu/kernels/simd/gemm/tile.h"
+#include "backends/cpu/kernels/simd/gemm/words.h"
 
+#if !defined(TREADLE_AMX)
 TREADLE_SET_BEGIN
 namespace {
 
@@ -16,9 +17,9 @@ template <int kRows, int kVectors>
   for (int j = 0; j < kVectors; ++j) columns[j] = load(b + j * kLanes);
   TREADLE_UNROLL
   for (int i = 0; i < kRows; ++i) {
-    const Vec factor = broadcast(a[i * a_row_stride]);
+    const Vec factor = broadcast_word(a + i * a_row_stride);
     TREADLE_UNROLL
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = fma(factor, columns[j], sums[i][j]);
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = multiply_add(factor, columns[j], sums[i][j]);
   }
 }
 
@@ -94,3 +95,4 @@ void multiply(const Product& product, int64_t rows, int64_t vectors) {
 }
 
 TREADLE_SET_END
+#endif

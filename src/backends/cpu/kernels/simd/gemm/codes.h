@@ -53,28 +53,30 @@ template <class Format>
   look_up<Format>(reinterpret_cast<__m256i>(arranged & 0x0f0f0f0f), values);
 }
 
-// The values of a run's codes, in order.
+// The values of a run's codes times `scale`, in order.
 template <class Format>
-[[gnu::always_inline]] inline void look_up_run(const uint8_t* run, Vec* values) {
+[[gnu::always_inline]] inline void look_up_run(const uint8_t* run, Vec scale, Vec* values) {
   const __m256i bytes =
       _mm256_castsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(run)));
   const Bits words = reinterpret_cast<Bits>(
       _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 2, 0, 2, 1, 3, 1, 3)));
   look_up_bytes<Format>(words >> Bits{0, 0, 4, 4, 0, 0, 4, 4}, values);
+  TREADLE_UNROLL
+  for (int j = 0; j < 4; ++j) values[j] *= scale;
 }
 
 #else
 
-// Of the low four bits of each lane.
+// Of the low four bits of each lane. All lanes of `scale` are equal.
 template <class Format>
-[[gnu::always_inline]] inline Vec look_up(Bits codes) {
+[[gnu::always_inline]] inline Vec look_up(Bits codes, Vec scale = broadcast(1)) {
 #if defined(TREADLE_AVX512)
   return _mm512_maskz_permutexvar_ps(0xffff, reinterpret_cast<__m512i>(codes),
-                                     load(Format::kValues.data()));
+                                     load(Format::kValues.data()) * scale);
 #else
   Vec values = {};
   for (int i = 0; i < kLanes; ++i) values[i] = Format::kValues[codes[i] & 15];
-  return values;
+  return values * scale;
 #endif
 }
 
@@ -87,15 +89,20 @@ template <class Format>
 }
 
 template <class Format>
-[[gnu::always_inline]] inline void look_up_run(const uint8_t* run, Vec* values) {
+[[gnu::always_inline]] inline void look_up_run(const uint8_t* run, Vec scale, Vec* values) {
   using Bytes = uint8_t __attribute__((vector_size(kLanes)));
   TREADLE_UNROLL
   for (int64_t i = 0; i < kRunBytes / kLanes; ++i) {
     Bytes bytes;
     std::memcpy(&bytes, run + i * kLanes, sizeof(bytes));
+#if defined(TREADLE_AVX512)  // GCC 12 would convert one byte at a time.
+    const auto codes = reinterpret_cast<Bits>(
+        _mm512_maskz_cvtepu8_epi32(0xffff, reinterpret_cast<__m128i>(bytes)));
+#else
     const Bits codes = __builtin_convertvector(bytes, Bits);
-    values[i] = look_up<Format>(codes);
-    values[i + kRunBytes / kLanes] = look_up<Format>(codes >> 4);
+#endif
+    values[i] = look_up<Format>(codes, scale);
+    values[i + kRunBytes / kLanes] = look_up<Format>(codes >> 4, scale);
   }
 }
 

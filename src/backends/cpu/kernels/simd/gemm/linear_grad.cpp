@@ -6,17 +6,17 @@
 
 #include "backends/cpu/kernels/parallel.h"
 #include "backends/cpu/kernels/scratch.h"
-#include "backends/cpu/kernels/simd/lookahead.h"
+#include "backends/cpu/kernels/simd/gemm/lookahead.h"
+#include "backends/cpu/kernels/simd/gemm/strided_linear.h"
+#include "backends/cpu/kernels/simd/gemm/tile.h"
+#include "backends/cpu/kernels/simd/gemm/words.h"
 #include "backends/cpu/kernels/simd/pack.h"
 #include "backends/cpu/kernels/simd/set.h"
-#include "backends/cpu/kernels/simd/strided_linear.h"
-#include "backends/cpu/kernels/simd/tile.h"
-#include "backends/cpu/kernels/simd/widen.h"
 
 TREADLE_SET_BEGIN
 namespace {
 
-constexpr int64_t kDepthBlock = 192;
+constexpr int64_t kBlockWords = 192;  // Of depth.
 
 // c[rows, b.columns] = a[rows, b.rows] * b.
 struct Gemm {
@@ -29,54 +29,98 @@ struct Gemm {
   Output c;
   bool adds_to_c = false;
 
-  bool has_few_rows() const { return !a_is_transposed && rows <= 4 && !is_packed(b.dtype); }
+  bool has_few_rows() const {
+    return kWordDepth == 1 && !a_is_transposed && rows <= 4 && !is_packed(b.dtype);
+  }
 };
 
-// One row's part of each of the panels, which have `depth` rows.
+// One word's row of each of the panels, which have `words` of them. `depth` rows are left.
 template <class Element>
-void pack_row(const Element* row, int64_t columns, int64_t depth, float* packed) {
-  for (int64_t j = 0; j < columns; j += kPanel) {
-    float* const to = packed + j * depth;
-    if (j + kPanel <= columns) {
-      TREADLE_UNROLL
-      for (int64_t i = 0; i < kPanel; i += kLanes) store(to + i, load(row + j + i));
-    } else {
-      copy_padded(row + j, columns - j, to);
-    }
+void pack_row(const Element* row, int64_t stride, int64_t depth, int64_t columns, int64_t words,
+              float* packed) {
+  int64_t j = 0;
+  for (; depth >= kWordDepth && j + kPanel <= columns; j += kPanel) {
+    TREADLE_UNROLL
+    for (int64_t i = 0; i < kPanel; i += kLanes)
+      store(packed + j * words + i, load_across(row + j + i, stride, kWordDepth, kLanes));
+  }
+  for (; j < columns; j += kLanes) {
+    store(packed + j / kPanel * kPanel * words + j % kPanel,
+          load_across(row + j, stride, depth, std::min(kLanes, columns - j)));
   }
 }
 
-// Panels of [depth, kPanel], one after another.
+// Panels of [words, kPanel], one after another.
 void pack_panels(const Gemm& g, Span depth, Span columns, float* packed) {
   const int64_t block = block_size(g.b.dtype), before = columns.begin % block;
   const int64_t covering = round_up(before + columns.length, block);
+  const int64_t words = words_for(depth.length);
   thread_local Scratch scratch;
-  for (int64_t k = 0; k < depth.length; ++k, packed += kPanel) {
+  for (int64_t word = 0; word < words; ++word, packed += kPanel) {
+    const int64_t k = std::min(word * kWordDepth, depth.length), left = depth.length - k;
     const int64_t first = (depth.begin + k) * g.b_stride + columns.begin;
+    const auto pack = [&](const auto* row, int64_t stride) {
+      pack_row(row, stride, left, columns.length, words, packed);
+    };
     if (g.b.dtype == DType::f32) {
-      pack_row(static_cast<const float*>(g.b.data) + first, columns.length, depth.length, packed);
+      pack(static_cast<const float*>(g.b.data) + first, g.b_stride);
     } else if (g.b.dtype == DType::bf16) {
-      pack_row(static_cast<const uint16_t*>(g.b.data) + first, columns.length, depth.length,
-               packed);
+      pack(static_cast<const uint16_t*>(g.b.data) + first, g.b_stride);
     } else {
-      float* const row = scratch.reserve(covering);
-      widen_run(g.b, first - before, covering, row);
-      pack_row(row + before, columns.length, depth.length, packed);
+      float* const rows = scratch.reserve(covering);
+      for (int64_t i = 0; i < std::min(left, kWordDepth); ++i)
+        read_words(g.b, first + i * g.b_stride - before, covering, rows + i * words_for(covering));
+      pack(reinterpret_cast<const Operand*>(rows) + before, covering);
     }
   }
 }
 
-// Tiles of [depth, kTileRows], one after another, from a strip of a transposed a.
-void pack_tiles(const Gemm& g, Span rows, Span depth, float* packed) {
-  const int64_t whole = rows.length / kTileRows * kTileRows;
-  for (int64_t k = 0; k < depth.length; ++k) {
+// The words of a strip of a: those of the tile from row i on begin at data + i * stride.
+struct Strip {
+  const float* data = nullptr;
+  int64_t stride = 0;
+  int64_t row_stride = stride, depth_stride = 1;
+};
+
+Strip strip_of_rows(const Gemm& g, Span rows, Span depth) {
+  const float* const a = g.a + rows.begin * g.a_stride + depth.begin;
+  if (kOperandDType == DType::f32) return {a, g.a_stride};
+  thread_local Scratch scratch;
+  const int64_t stride = odd_lines(words_for(depth.length));
+  float* const packed = scratch.reserve(kStrip * stride);
+  for (int64_t i = 0; i < rows.length; ++i)
+    read_words(a + i * g.a_stride, depth.length, packed + i * stride);
+  return {packed, stride};
+}
+
+// Tiles of [words, kTileRows], one after another. AMX reads rows, so for it they are transposed.
+Strip strip_of_columns(const Gemm& g, Span rows, Span depth) {
+  const int64_t words = words_for(depth.length);
+  thread_local Scratch scratch;
+  float* const tiles = scratch.reserve(2 * kStrip * kBlockWords);
+  for (int64_t word = 0; word < words; ++word) {
+    const int64_t k = std::min(word * kWordDepth, depth.length), left = depth.length - k;
     const float* const from = g.a + (depth.begin + k) * g.a_stride + rows.begin;
-    float* const to = packed + k * kTileRows;
-    for (int64_t i = 0; i < whole; i += kTileRows) {
-      std::memcpy(to + i * depth.length, from + i, kTileRows * sizeof(float));
+    float own[kStrip];
+    TREADLE_UNROLL
+    for (int64_t i = 0; i < kStrip; i += kLanes) {
+      store(own + i, rows.length == kStrip && left >= kWordDepth
+                         ? load_across(from + i, g.a_stride, kWordDepth, kLanes)
+                     : i < rows.length ? load_across(from + i, g.a_stride, left,
+                                                     std::min(kLanes, rows.length - i))
+                                       : Vec{});
     }
-    for (int64_t i = whole; i < rows.length; ++i) to[whole * depth.length + i - whole] = from[i];
+    TREADLE_UNROLL
+    for (int64_t i = 0; i < kStrip; i += kTileRows)
+      std::memcpy(tiles + i * words + word * kTileRows, own + i, kTileRows * sizeof(float));
   }
+  if (kLeastWords == 1) return {tiles, words, 1, kTileRows};
+  float* const transposed = tiles + kStrip * kBlockWords;
+  for (int64_t i = 0; i < rows.length; i += kTileRows) {
+    transpose([&](int64_t word) { return tiles + i * words + word * kTileRows; }, words, kTileRows,
+              transposed + i * words, words);
+  }
+  return {transposed, words};
 }
 
 // A tile whose last vector would reach past the end of c's rows.
@@ -96,28 +140,19 @@ void multiply_edge(Product product, int64_t rows, int64_t columns) {
 
 void multiply_strip(const Gemm& g, Span rows, Span columns, Span depth, const float* panels,
                     Lookahead next_a, Lookahead& next_b) {
-  Product product{.b_stride = kPanel,
+  const Strip a = (g.a_is_transposed ? strip_of_columns : strip_of_rows)(g, rows, depth);
+  Product product{.a_row_stride = a.row_stride,
+                  .a_depth_stride = a.depth_stride,
+                  .b_stride = kPanel,
                   .c_stride = g.c.stride,
-                  .depth = depth.length,
+                  .depth = words_for(depth.length),
                   .chain = g.adds_to_c || depth.begin > 0 ? Chain::add : Chain::overwrite};
-  const float* a = g.a + rows.begin * g.a_stride + depth.begin;
-  int64_t a_stride = g.a_stride;
-  product.a_row_stride = a_stride;
-  if (g.a_is_transposed) {
-    thread_local Scratch scratch;
-    float* const tiles = scratch.reserve(kStrip * kDepthBlock);
-    pack_tiles(g, rows, depth, tiles);
-    a = tiles;
-    a_stride = depth.length;
-    product.a_row_stride = 1;
-    product.a_depth_stride = kTileRows;
-  }
   for (int64_t i = 0; i < rows.length; i += kTileRows) {
     const int64_t height = std::min(kTileRows, rows.length - i);
-    product.a = a + i * a_stride;
+    product.a = a.data + i * a.stride;
     for (int64_t j = 0; j < columns.length; j += kPanel) {
       const int64_t width = std::min(kPanel, columns.length - j);
-      product.b = panels + j * depth.length;
+      product.b = panels + j * product.depth;
       product.c = g.c.row(rows.begin + i) + columns.begin + j;
       next_a.step();
       next_b.step();
@@ -182,9 +217,9 @@ void multiply_few_rows(const Gemm& g, Span rows, Span columns, Span depth) {
 void multiply_block(const Gemm& g, Span rows, Span columns) {
   thread_local Scratch scratch;
   float* const panels =
-      g.has_few_rows() ? nullptr : scratch.reserve(kDepthBlock * round_up(columns.length, kPanel));
+      g.has_few_rows() ? nullptr : scratch.reserve(kBlockWords * round_up(columns.length, kPanel));
   const int64_t tiles_across = ceil_div(columns.length, kPanel);
-  const int64_t steps = ceil_div(g.b.rows, kDepthBlock);
+  const int64_t steps = ceil_div(g.b.rows, kBlockWords * kWordDepth);
   // Empty after the last.
   const auto depth_at = [&](int64_t step) {
     const int64_t begin = part_begin(g.b.rows, steps, step);
@@ -218,7 +253,7 @@ void run(const Gemm& g) {
   const int64_t panels = ceil_div(g.b.columns, kPanel);
   const int64_t cost = g.rows * g.b.rows * ceil_div(g.b.columns, kLanes);
   const int64_t blocks = g.has_few_rows() ? std::min(panels, threads_for(cost))
-                                          : ceil_div(panels, kBlockFloats / kDepthBlock / kPanel);
+                                          : ceil_div(panels, kBlockFloats / kBlockWords / kPanel);
   parallel_blocks(
       blocks, ceil_div(g.rows, kTileRows), cost, [&](int64_t block, int64_t begin, int64_t end) {
         const int64_t top = begin * kTileRows, bottom = std::min(end * kTileRows, g.rows);
