@@ -120,8 +120,10 @@ def test_packed_rows_do_not_see_each_other(family, tmp_path):
     assert model.score_completions([siblings])[0][1] == model.score([prompt + b])[0][-len(b) :]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("kernels", _engine.kernel_sets())
+@pytest.mark.parametrize(
+    ("dtype", "kernels"),
+    [(dtype, name) for dtype in ("float32", "bfloat16") for name in _engine.kernel_sets(dtype)],
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sampler_and_scorer_agree_bit_for_bit(family, kernels, dtype, tmp_path):
     _, model = make_pair(family, tmp_path, options={"kernels": kernels, "dtype": dtype})
