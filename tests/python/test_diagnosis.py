@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 from samples import LLAMA, grpo_recipe, read_jsonl, sft_recipe
+from treadle import load_recipe
+from treadle.telemetry.report.diagnosis import Diagnosis
 
 REWARDS = """
 def zero(completions, **_):
@@ -82,3 +84,13 @@ def test_runs_are_laid_side_by_side_with_the_settings_that_differ(cli):
     assert re.findall(r"<tr><th>([\w.]+)<", page) == ["optimizer.lr", "grpo.reward"]
     assert page.split("<figcaption>")[1].count("<polyline") == 2
     assert "not a run's folder" in cli.refused("report", "a", ".")
+
+
+def test_a_task_is_not_solved_while_one_of_its_rewards_has_never_paid():
+    diagnosis, recipe = Diagnosis(), load_recipe("quickstart-grpo")
+    for step in range(1, 31):
+        reward = min(1, step / 10)
+        line = {"reward": reward, "rewards/format/mean": reward, "rewards/correct/mean": 0}
+        diagnosis.add(line | {"step": step, "frac_reward_zero_std": reward})
+    (finding,) = diagnosis.findings(recipe, has_ended=True)
+    assert "no signal from correct:" in finding.text

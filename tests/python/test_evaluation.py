@@ -27,6 +27,7 @@ from samples import (
     token_rows,
     write_jsonl,
 )
+from treadle import load_recipe
 from treadle.data.splits import open_splits
 from treadle.model.pins import Pins
 from treadle.training.estimates import pass_at
@@ -170,6 +171,18 @@ def test_a_split_that_cannot_be_made_or_that_changes_is_refused(cli):
     assert "data.eval_split" in cli.refused(
         "train", "recipe.yaml", "data.eval_split=4", "train.steps=3"
     )
+    for model in ("tuned", "run/model"):
+        assert "has trained on" in cli.refused("eval", "recipe.yaml", model, "data.eval_split=4")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_split_leaves_each_weighted_source_a_row(cli, seed):
+    for name, count in (("many", 20), ("few", 1)):
+        rows = (json.dumps({"text": f"{name} {seed} {n}"}) + "\n" for n in range(count))
+        Path(f"{name}.jsonl").write_text("".join(rows))
+    sources = "data.path=[many.jsonl, {path: few.jsonl, weight: 5}]"
+    trained, _ = open_splits(load_recipe(sft_recipe(), [sources, "data.eval_split=0.8"]), Pins())
+    assert trained.mixture.sizes[1:] == [1]
 
 
 @pytest.mark.parametrize("layout", [[], ["parallel.tp=2", "parallel.dp=2"]])

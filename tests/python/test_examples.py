@@ -138,7 +138,7 @@ def test_the_notebook_learns_in_a_kernel_and_shows_its_progress_and_reports(tmp_
     notebook = nbformat.read(ROOT / "examples/notebook.ipynb", 4)
     nbclient.execute(notebook, cwd=tmp_path, timeout=300)
     sft, grpo, tried = [cell.outputs for cell in notebook.cells if cell.cell_type == "code"][1:]
-    for outputs, steps in ((sft, 300), (grpo, 40)):
+    for outputs, steps in ((sft, 300), (grpo, 80)):
         bar, page = (each.data["text/html"] for each in outputs if "data" in each)
         assert f'<progress value="{steps}" max="{steps}">' in bar
         assert page.startswith('<iframe sandbox=""')

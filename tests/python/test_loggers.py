@@ -82,6 +82,11 @@ def test_one_record_holds_the_metrics_also_after_a_resume(cli, name, read):
     assert sorted(step for step, key, _ in found if key == "loss") == [1, 2, 3, 4, 5]
     assert not any(KEY.encode() in data for data in contents("run").values())
     assert not Path("run/tensorboard").exists()
+    if name == "mlflow":
+        import mlflow
+
+        (record,) = mlflow.search_runs(search_all_experiments=True, output_format="list")
+        assert (record.data.params["train.steps"], record.data.tags["train.steps"]) == ("3", "5")
 
 
 def test_a_logger_that_fails_ends_no_run_and_is_caught_up_later(cli, monkeypatch):

@@ -32,7 +32,7 @@ def scores(cli, model, *more):
 @pytest.mark.parametrize("config", [{}, {"tie_word_embeddings": True}, {"vocab_size": 280}])
 def test_new_tokens_are_learned_resumed_and_loaded_elsewhere(cli, lora, config):
     model = {"path": model_folder("base", LLAMA | config), "new_tokens": NEW, "lora": lora}
-    recipe = sft_recipe(ROWS, model=model, train={"steps": 80}, optimizer={"lr": 3e-2})
+    recipe = sft_recipe(ROWS, model=model, train={"steps": 80}, optimizer={"lr": 1.5e-2})
     cli.ok("train", recipe, "output=whole")
     cli.ok("train", recipe, "train.steps=10")
     assert "model.new_tokens" in cli.refused(

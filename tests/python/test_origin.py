@@ -133,3 +133,10 @@ def test_an_older_checkpoint_is_not_taken_for_the_newest(cli):
     assert "own files" in cli.refused("export", "run", "--out", "run/checkpoints/step-000009")
     assert contents("run") == before
     cli.ok(*longer, "model.path=link/checkpoints/step-000002")
+
+
+def test_a_source_that_has_gone_is_not_taken_for_a_hub_id(cli):
+    model_folder("base", LLAMA)
+    cli.ok("train", recipe := sft_recipe(model={"path": "base"}))
+    shutil.rmtree("base")
+    assert "going on from step-000002 alone" in cli.ok("train", recipe, "train.steps=3").err

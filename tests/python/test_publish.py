@@ -37,7 +37,11 @@ def test_a_card_follows_the_run_until_it_is_edited(cli):
     cli.ok("train", recipe, "train.steps=3")
     assert "3 steps" in card.read_text()
     card.write_text(mine := card.read_text() + "Mine.")
-    cli.ok("train", recipe, "train.steps=4")
+    cli.ok("train", recipe, "train.steps=4", "optimizer.lr=0.5e-3")
+    cli.ok("export", "run", "--out", "newest")
+    assert Path("newest/README.md").read_text() == mine
+    assert "other weights" in cli.ok("export", "run", "--out", "earlier", "--step", "3").err
+    assert "lr: 0.01" in Path("earlier/README.md").read_text()
     cli.ok("train", recipe, "--overwrite")
     assert card.read_text() == mine
 

@@ -71,7 +71,7 @@ def test_a_base_that_has_gone_or_changed_is_named(cli):
     assert contents("out") == contents("run/model")
 
     model_folder("base", WIDE, seed=1)
-    assert "other weights" in cli.refused("export", "run", "--out", "wrong")
+    assert "the base that the run trained on" in cli.refused("export", "run", "--out", "wrong")
     assert "different model" in cli.refused("train", recipe, "train.steps=3")
     assert not Path("wrong").exists()
 

@@ -339,7 +339,7 @@ def test_a_replica_on_a_launchers_processes_is_restarted_when_one_rank_dies(cli,
         monkeypatch,
         weight_sync.WeightSender,
         "connect",
-        lambda _, x: setattr(x, "is_local", x.attempt > 1),
+        lambda _, x, *__: setattr(x, "is_local", x.attempt > 1),
     )
     with (
         job(*TRAIN, *settings, RANK=1, **world) as leader,

@@ -14,6 +14,7 @@ import treadle
 from samples import LLAMA, chat, outcome, read_jsonl, sft_recipe, token_rows, write_jsonl
 from treadle.data.mixture import Mixture
 from treadle.data.order import Order
+from treadle.rewards.code_digest import code_digest
 
 CHATS = [{"messages": chat(f"{n}?", f"{n}!"), "id": n} for n in range(6)]
 PROMPTS = [{"prompt": f"{n}?", "answer": n} for n in range(6)]
@@ -238,3 +239,26 @@ def test_sources_without_weights_are_laid_end_to_end_for_every_command(cli):
     assert len(read_jsonl("run/metrics.jsonl")) == 3
     cli.ok("eval", "run/recipe.yaml")
     assert "data.path should be" in cli.refused("train", recipe, "data.path=[{path: a, weight: 0}]")
+
+
+def test_a_callback_that_could_not_be_called_is_refused_at_the_start(cli):
+    async def waits(_):
+        return True
+
+    for callback in (waits, lambda: None, lambda _, __: None):
+        with pytest.raises(treadle.InputError, match="callbacks has"):
+            treadle.train(recipe(), data=CHATS, callbacks=callback)
+
+
+def test_a_rewards_digest_counts_its_settings_and_not_its_state():
+    class Near:
+        def __init__(self, target, calls=0):
+            self.target, self.calls = target, calls
+
+        def __call__(self):
+            self.calls += 1
+            return self.target
+
+    assert code_digest(Near(1)) == code_digest(Near(1, calls=5)) != code_digest(Near(3))
+    assert code_digest(Near(1).__call__) != code_digest(Near(3).__call__)
+    assert code_digest(lambda *, target=1: target) != code_digest(lambda *, target=3: target)

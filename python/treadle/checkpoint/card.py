@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,8 +12,9 @@ import yaml
 
 from treadle.base.errors import InputError
 from treadle.base.files import remove_leftovers, writing_file
-from treadle.base.run_files import EXPORTS, METRICS, RECIPE, STATE, read_record
-from treadle.checkpoint.history import shapes_weights
+from treadle.base.progress import note
+from treadle.base.run_files import EXPORTS, METRICS, RECIPE, STATE, exported_checkpoint, read_record
+from treadle.checkpoint.history import settings_until, shapes_weights
 from treadle.model.adapter import read_base
 from treadle.model.digest import digest_of
 from treadle.recipe.loading import load_recipe
@@ -48,6 +50,17 @@ def write_cards(run: Path, checkpoint: Path) -> None:
         remove_leftovers(folder)
         if not (folder / CARD).exists() or is_unedited(folder / CARD):
             write_card(folder, run, checkpoint, is_adapter=folder.name == "adapter")
+
+
+def hand_over_card(folder: Path, run: Path, checkpoint: Path, *, is_adapter: bool) -> None:
+    """For an export elsewhere. It takes a card that the user has edited for those weights."""
+    own = run / ("adapter" if is_adapter else "model") / CARD
+    if own.is_file() and not is_unedited(own):
+        if exported_checkpoint(run) == checkpoint:
+            shutil.copyfile(own, folder / CARD)
+            return
+        note(f"{own} is about other weights than {checkpoint.name}, so a new card is written")
+    write_card(folder, run, checkpoint, is_adapter=is_adapter)
 
 
 def write_card(folder: Path, run: Path, checkpoint: Path, *, is_adapter: bool) -> None:
@@ -96,12 +109,19 @@ def _lines(recipe: Recipe, run: Path, checkpoint: Path, is_adapter: bool) -> Ite
     if results := _results(run, state["step"]):
         yield "\n## Results\n\n| figure | value |\n| --- | --- |"
         yield from (f"| {name} | {value:.4g} |" for name, value in results.items())
-    settings = yaml.safe_dump(_settings(recipe, state), sort_keys=False, default_flow_style=None)
+    *earlier, last = settings_until(run, state["step"]) or [recipe.by_key()]
+    shown = _settings(recipe, last, state)
+    settings = yaml.safe_dump(shown, sort_keys=False, default_flow_style=None)
     yield f"\n## Settings\n\n```yaml\n{settings}```"
+    varied = {key for each in earlier for key in each if last.get(key) != each[key]}
+    if names := ", ".join(f"`{key}`" for key in sorted(varied) if shapes_weights(key)):
+        yield f"\nEarlier steps had another {names}."
 
 
-def _settings(recipe: Recipe, state: Mapping[str, Any]) -> dict[str, Any]:
-    values, changed = recipe.by_key(), recipe.changed()
+def _settings(
+    recipe: Recipe, values: Mapping[str, Any], state: Mapping[str, Any]
+) -> dict[str, Any]:
+    changed = {*recipe.changed(), *(k for k, v in recipe.by_key().items() if values.get(k) != v)}
     shown: dict[str, Any] = {"task": recipe.task}
     for key, value in values.items():
         if value is None or not (key in changed or key in _ALWAYS):

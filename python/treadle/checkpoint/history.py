@@ -47,6 +47,14 @@ def shapes_weights(key: str) -> bool:
     return not key.startswith(_HARMLESS)
 
 
+def settings_until(run: Path, step: int) -> list[dict[str, Any]]:
+    """Those of each start that took some of the steps up to this one."""
+    lines = read_text(run / HISTORY).splitlines() if (run / HISTORY).exists() else []
+    starts = [parse_json(line, run / HISTORY, number) for number, line in enumerate(lines, 1)]
+    by_step = {start["step"]: start["settings"] for start in starts}
+    return [settings for first, settings in sorted(by_step.items()) if first < step]
+
+
 class History:
     """Of the run that `recipe` is to resume. It is empty for one that starts afresh."""
 
@@ -87,6 +95,11 @@ class History:
             standing = self._standing.items()
             self.kept = {k: v for k, v in standing if k not in changed and asked[k] != v}
         tree = recipe.model_dump(warnings=False)
+        # Once its folder has gone, a relative path looks like a hub id.
+        base = self._origin.file.parent if self._origin.file else Path()
+        path, stored = asked["model.path"], self._standing.get("model.path")
+        if path and stored in (str((each / path).absolute()) for each in (base, Path())):
+            assign(tree, "model.path", stored, None)
         for key, value in self.kept.items():
             assign(tree, key, value, None)
         if not self.kept:

@@ -10,7 +10,7 @@ from treadle.base.progress import note
 from treadle.base.run_files import exported_checkpoint, is_run, require_current_export
 from treadle.checkpoint.history import History
 from treadle.checkpoint.storage import stored_pins
-from treadle.commands.inference import require_apart
+from treadle.commands.inference import recipe_behind, require_apart
 from treadle.data.splits import open_splits
 from treadle.distributed.group import RankGroup, run_on_ranks
 from treadle.model.folders import CONFIG
@@ -39,10 +39,14 @@ def run(args: argparse.Namespace) -> None:
     history, output = History(recipe), Path(recipe.output)
     recipe = history.resumed(recipe)
     if not recipe.data.holds_out:
-        raise InputError("the recipe holds no rows out; add data.eval_split=32, or data.eval_path")
+        keys = "data.eval_path" if history.resumes else "data.eval_split=32, or data.eval_path"
+        raise InputError(f"the recipe holds no rows out; add {keys}")
     pins = stored_pins(output) if history.resumes else Pins()
     names = names or [_BASE, *[_TUNED] * (output / "model" / CONFIG).exists()]
     paths = {name: _path_of(name, output) for name in names}
+    for name, path in paths.items():
+        if path and recipe.data.eval_split:
+            _require_same_split(name, Path(path).expanduser(), recipe)
     run_on_ranks(recipe.parallel, partial(_lead, args, recipe, pins, paths))
 
 
@@ -60,6 +64,20 @@ def _path_of(name: str, output: Path) -> str | None:
     return str((exported_checkpoint(folder) or folder).absolute())
 
 
+def _require_same_split(name: str, model: Path, recipe: Recipe) -> None:
+    """Another split of the rows that a run trained on would hold some of those out."""
+    if not (trained := recipe_behind(model)):
+        return
+    shared = {each.path for each in trained.data.sources} & {s.path for s in recipe.data.sources}
+    if shared and trained.data.eval_split != recipe.data.eval_split:
+        own = trained.data.eval_split
+        raise InputError(
+            f"{name} has trained on rows that data.eval_split={recipe.data.eval_split} holds out; "
+            + (f"set data.eval_split={own} as its run did, or " if own else "")
+            + "name other rows in data.eval_path"
+        )
+
+
 def _lead(
     args: argparse.Namespace,
     recipe: Recipe,
@@ -74,7 +92,7 @@ def _lead(
     evaluations, table = {}, _Table()
     for name, path in paths.items():
         with naming(name):
-            evaluations[name] = Evaluation(recipe, pins, rows, path)
+            evaluations[name] = Evaluation(recipe, pins, rows, path, trained.mixture.length)
     out = args.out and args.out.expanduser()
     for evaluation in evaluations.values() if out else ():
         require_apart(

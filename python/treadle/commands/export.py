@@ -8,7 +8,7 @@ from treadle.base.errors import InputError
 from treadle.base.files import writing_folder
 from treadle.base.run_files import belongs_to_run, kept_checkpoints
 from treadle.checkpoint import exports, storage
-from treadle.checkpoint.card import write_card
+from treadle.checkpoint.card import hand_over_card
 from treadle.model.source import Source, require_vacant
 from treadle.recipe.sections import StoredDType
 
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
                 exports.write_model(source, partial, args.dtype or state.export_dtype)
             else:
                 exports.write_adapter(checkpoint, partial)
-            write_card(partial, folder, checkpoint, is_adapter=args.adapter)
+            hand_over_card(partial, folder, checkpoint, is_adapter=args.adapter)
         if out:
             print(out)
         if args.push_to_hub:

@@ -15,6 +15,7 @@ from treadle.distributed.group import RankGroup, run_on_ranks
 from treadle.model.pins import Pins
 from treadle.model.source import Source
 from treadle.recipe.loading import assign, check_key, load_recipe, parse_overrides, validate
+from treadle.recipe.schema import Recipe
 from treadle.recipe.sections import Settings
 
 _SHARED_KEYS = (
@@ -83,11 +84,16 @@ def _open_inputs(args: argparse.Namespace, settings: Settings) -> tuple[Source, 
 
 
 def _run_columns(model: str) -> Any:
-    """data.columns of the run that the model is, or lies in."""
-    folder = Path(model).expanduser().absolute()
+    recipe = recipe_behind(Path(model).expanduser())
+    return recipe.data.columns if recipe else None
+
+
+def recipe_behind(model: Path) -> Recipe | None:
+    """That of the run that the model is, or lies in."""
+    folder = model.absolute()
     for run in [folder, *folder.parents[: 2 if folder.parent.name == "checkpoints" else 1]]:
         if folder.is_dir() and is_run(run) and (run / RECIPE).is_file():
-            return load_recipe(run / RECIPE).data.columns
+            return load_recipe(run / RECIPE)
     return None
 
 
@@ -95,7 +101,9 @@ def require_apart(out: Path, files: Sequence[Path], settings: Settings, source: 
     """Refuses an --out that would replace one of `files`, another input, or a run's file."""
     if out.is_file():
         inputs = [*files, Path(settings.data.chat_template or "")]
-        inputs += (Path(name.rpartition(":")[0]) for name in settings.grpo.reward)
+        grpo = settings.grpo
+        code = [*grpo.reward, *grpo.tools, grpo.environment, grpo.agent]
+        inputs += (Path(name.rpartition(":")[0]) for name in code if isinstance(name, str))
         for folder in filter(None, (source.folder, source.adapter)):
             inputs += [file for file in folder.iterdir() if file.suffix != ".jsonl"]
         if any(file.exists() and out.samefile(file) for file in inputs):

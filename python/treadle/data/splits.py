@@ -73,7 +73,10 @@ def _split(rows: Rows, size: float, read: Callable[[Fields], Form]) -> tuple[Row
         )
     keys = array("Q", (_prompt_digest(rows, index, read) for index in range(len(rows))))
     counts, chosen, count = Counter(keys), set(), 0
-    for key in sorted(counts):
+    # A source with a weight keeps a prompt to train on.
+    spans = list(itertools.pairwise(rows.mixture.starts))
+    kept = {max(keys[begin:end]) for begin, end in spans if len(spans) > 1}
+    for key in sorted(counts.keys() - kept):
         if count + counts[key] / 2 <= wanted and count + counts[key] < len(rows) and count < wanted:
             chosen.add(key)
             count += counts[key]

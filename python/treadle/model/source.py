@@ -14,6 +14,7 @@ from treadle.base import hub
 from treadle.base.errors import InputError, naming, nearest
 from treadle.base.files import parse_object, read_text, writing_folder
 from treadle.base.progress import note
+from treadle.base.run_files import STATE
 from treadle.distributed.group import RankGroup
 from treadle.model import format2
 from treadle.model.adapter import (
@@ -297,10 +298,15 @@ class Source:
             folder = find_adapter(self.tuning.adapter, self.pins.hub_commits)
         trained_on = read_base(folder)
         if trained_on.digest and not self.random and trained_on.digest != self.base.digest:
+            advice = (
+                "give the base that the run trained on, or take `treadle export --adapter`"
+                if (folder.parent / STATE).exists()
+                else "name that model in model.path and the adapter in model.adapter, or delete "
+                f"its {BASE_RECORD} to use it on this one"
+            )
             raise InputError(
                 f"the adapter {self.tuning.adapter} was trained on other weights, or another "
-                f"config, than {self._base.name} has now; name that model in model.path and the "
-                f"adapter in model.adapter, or delete its {BASE_RECORD} to use it on this one"
+                f"config, than {self._base.name} has now; {advice}"
             )
         return folder
 

@@ -35,10 +35,29 @@ def _parts(value: object, seen: set[int]) -> Iterator[str]:
         seen.add(id(value))
         own = value.__func__ if inspect.ismethod(value) else value
         if isinstance(own, FunctionType):
-            yield from _parts((own.__code__, own.__defaults__, *_used_by(own)), seen)
+            defaults = (own.__defaults__, *sorted((own.__kwdefaults__ or {}).items()))
+            yield from _parts((own.__code__, defaults, *_used_by(own)), seen)
         else:
             members = vars(own if isinstance(own, type) else type(own)).values()
             yield from _parts(tuple(m for m in members if isinstance(m, FunctionType)), seen)
+        holder = value.__self__ if inspect.ismethod(value) else value
+        if not isinstance(holder, type | FunctionType):
+            yield from _parts(tuple(_settings_of(holder)), seen)
+
+
+def _settings_of(instance: object) -> Iterator[tuple[str, object]]:
+    """Its constant attributes that only __init__ assigns."""
+    assigned = {
+        step.argval
+        for kind in type(instance).__mro__
+        for name, member in vars(kind).items()
+        if isinstance(member, FunctionType) and name != "__init__"
+        for step in _instructions(member.__code__)
+        if step.opname == "STORE_ATTR"
+    }
+    for name, value in getattr(instance, "__dict__", {}).items():
+        if name not in assigned and isinstance(value, (*_CONSTANT, tuple)):
+            yield name, value
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -51,12 +51,17 @@ class Mlflow:
 
     def __init__(self, known_id: str | None, name: str, settings: Mapping[str, Any]) -> None:
         import mlflow
-        from mlflow.entities import Param
+        from mlflow.entities import Param, RunTag
 
         self._client = client = mlflow.MlflowClient()
+        texts = {key: str(value)[:500] for key, value in settings.items()}
         try:
-            if known_id and client.get_run(known_id).info.lifecycle_stage == "active":
-                client.update_run(known_id, status="RUNNING")
+            if known_id and (run := client.get_run(known_id)).info.lifecycle_stage == "active":
+                client.update_run(known_id, status="RUNNING", name=name)
+                # A parameter cannot change, so a later value is a tag.
+                known = run.data.params | run.data.tags
+                tags = [RunTag(key, text) for key, text in texts.items() if known.get(key) != text]
+                client.log_batch(known_id, tags=tags)
                 self.id: str = known_id
                 return
         except mlflow.MlflowException as error:
@@ -66,7 +71,7 @@ class Mlflow:
         found = client.get_experiment_by_name(title)
         experiment = found.experiment_id if found else client.create_experiment(title)
         self.id = client.create_run(experiment, run_name=name).info.run_id
-        client.log_batch(self.id, params=[Param(k, str(v)[:500]) for k, v in settings.items()])
+        client.log_batch(self.id, params=[Param(key, text) for key, text in texts.items()])
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
         from mlflow.entities import Metric

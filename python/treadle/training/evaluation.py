@@ -34,7 +34,9 @@ from treadle.training.task import Resources
 class Evaluation:
     """Of one model. Making it checks the model and the rows, and reads no weight."""
 
-    def __init__(self, recipe: Recipe, pins: Pins, rows: Rows, path: str | None) -> None:
+    def __init__(
+        self, recipe: Recipe, pins: Pins, rows: Rows, path: str | None, epoch_rows: int
+    ) -> None:
         """Without a `path`, the model is the one that the recipe begins with."""
         self._recipe = recipe = recipe.model_copy(deep=True)
         recipe.sampling.placement, recipe.sampling.max_staleness = "colocated", 0
@@ -52,7 +54,9 @@ class Evaluation:
         self._teacher = open_teacher(recipe, source)
         self._data = open_dataset(recipe, rows, source, self._teacher)
         is_checkpoint = path and Path(path, STATE).is_file()
-        self._step = read_checkpoint(Path(path)).step if path and is_checkpoint else 0
+        state = read_checkpoint(Path(path)) if path and is_checkpoint else None
+        step, position = (state.step, state.position) if state else (0, 0)
+        self._seen = TrainerState(step, recipe.train.steps or step, position / epoch_rows)
 
     def parts(self, rank_group: RankGroup) -> Iterator[Part]:
         """One for each row."""
@@ -71,11 +75,10 @@ class Evaluation:
             given = Resources(
                 recipe, source, data, data, schedule, actor, stream, self._teacher, scores
             )
-            state = TrainerState(self._step, recipe.train.steps or self._step)
             display = stack.enter_context(progress("row", rows := len(set(data.kept))))
             try:
                 for done, part in enumerate(
-                    TASKS[recipe.task](given).evaluate(state, by_row=True), 1
+                    TASKS[recipe.task](given).evaluate(self._seen, by_row=True), 1
                 ):
                     display.update(done, 0, total=rows)
                     yield part

@@ -12,7 +12,7 @@ from treadle.training.task import StepResult
 _MOST_NOT_FINITE, _MOST_IDLE = 10, 20
 # In nats for each token. fp32 cannot tell a probability of exp(-100) from 0.
 _RUINED_LOSS = 100
-_RUINED_GROWTH = 3
+_RUINED_GROWTH = 2
 
 
 class DivergedError(InputError):

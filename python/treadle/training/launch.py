@@ -1,7 +1,9 @@
 """A run from its recipe to its model. Nothing is written until every input has been checked."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,9 +57,10 @@ def train(
         else [callbacks] * (callbacks is not None)
     )
     for callback in listed:
-        if not callable(callback) or isinstance(callback, type):
+        if not _takes_metrics(callback):
             raise InputError(
-                f"callbacks has {brief(callback)}, which should be a function of a step's metrics"
+                f"callbacks has {brief(callback)}, which should be a function of a step's metrics, "
+                "and not async"
             )
     if not isinstance(overwrite, bool):
         raise InputError(f"overwrite={brief(overwrite)} should be True or False")
@@ -66,6 +69,17 @@ def train(
     objects = Objects()
     with objects.findable():
         return _train(recipe_with(recipe, arguments, objects), listed, overwrite)
+
+
+def _takes_metrics(callback: object) -> bool:
+    if not callable(callback) or isinstance(callback, type):
+        return False
+    try:
+        with suppress(ValueError):  # Some built-in functions have no signature.
+            inspect.signature(callback).bind({})
+    except TypeError:
+        return False
+    return not any(map(inspect.iscoroutinefunction, (callback, type(callback).__call__)))
 
 
 def _train(recipe: Recipe, callbacks: list[Any], overwrite: bool) -> Path:

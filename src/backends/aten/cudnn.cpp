@@ -6,8 +6,8 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/_cudnn_attention_backward.h>
 #include <ATen/ops/_cudnn_attention_forward.h>
+#include <torch/headeronly/version.h>
 
-#include <atomic>
 #include <bit>
 
 #include "backends/gpu.h"
@@ -30,23 +30,23 @@ Tensor padded_starts(const Tensor& starts) {
   return at::cat({starts, starts.narrow(0, -1, 1).expand({padded_size(sequences) - sequences})});
 }
 
-// The log-sum-exps are [T, H, 1] in some versions of torch, and [H, T] in others.
-std::atomic<bool> tokens_lead = false;
+// Earlier ones have planned anew for each call, and overrun a buffer in the backward pass.
+constexpr bool kTorchIsSound = TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 216;
 
 }  // namespace
 
 // The cards and versions are those for which torch itself chooses cuDNN.
 bool Cudnn::takes(const Tensor& q) const {
-  constexpr int64_t kMaxHeadDim = 128, kLeastVersion = 91800;
+  constexpr int64_t kMaxHeadDim = 128, kLeastKeys = 16, kLeastVersion = 91800;
   // Its causal mask begins at the first key, not at the last.
   if (q.is_cpu() || q.size(2) > kMaxHeadDim || call.max_queries < kLeastQueries ||
-      call.window != 0 || (call.causal && !call.is_square)) {
+      call.max_keys < kLeastKeys || call.window != 0 || (call.causal && !call.is_square)) {
     return false;
   }
   if (!q.is_cuda()) return true;
   const std::optional<GpuModel> gpu = GpuModel::of(q.device());
   const at::CUDAHooksInterface& hooks = at::detail::getCUDAHooks();
-  return gpu && gpu->has_cudnn_attention() && hooks.hasCuDNN() &&
+  return kTorchIsSound && gpu && gpu->has_cudnn_attention() && hooks.hasCuDNN() &&
          hooks.versionCuDNN() >= kLeastVersion;
 }
 
@@ -57,20 +57,17 @@ std::array<Tensor, 2> Cudnn::forward(const Tensor& q, const Tensor& k, const Ten
       padded_starts(call.key_starts), padded_size(call.max_queries), padded_size(call.max_keys),
       /*compute_log_sumexp=*/true, /*dropout_p=*/0, call.causal, /*return_debug_mask=*/false,
       scale);
-  const Tensor& lse = std::get<1>(results);
-  tokens_lead = lse.dim() == 3;
   return {std::get<0>(results).narrow(0, 0, q.size(0)),
-          (lse.dim() == 3 ? lse.squeeze(2).t() : lse).narrow(1, 0, q.size(0))};
+          std::get<1>(results).narrow(1, 0, q.size(0))};
 }
 
 std::array<Tensor, 3> Cudnn::backward(const Tensor& dout, const Tensor& q, const Tensor& k,
                                       const Tensor& v, const Tensor& out, const Tensor& lse,
                                       double scale) const {
-  const Tensor by_token = padded(lse.t());
   const Tensor unused = at::empty({}, q.options().dtype(at::kLong));  // Only dropout would read it.
   const auto [dq, dk, dv] = at::_cudnn_attention_backward(
-      padded(dout), padded(q), padded(k), padded(v), padded(out),
-      tokens_lead ? by_token.unsqueeze(2) : by_token.t().contiguous(), unused, unused,
+      padded(dout), padded(q), padded(k), padded(v), padded(out), padded(lse.t()).t().contiguous(),
+      unused, unused,
       /*attn_bias=*/Tensor(), padded_starts(call.query_starts), padded_starts(call.key_starts),
       padded_size(call.max_queries), padded_size(call.max_keys), /*dropout_p=*/0, call.causal,
       scale);

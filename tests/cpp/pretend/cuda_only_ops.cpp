@@ -142,7 +142,7 @@ Values unpadded(const c10::IValue* qkv, const c10::IValue* sizes, bool causal) {
                        sizes[2].toInt(), sizes[3].toInt()})
     TORCH_CHECK((size & (size - 1)) == 0, "too many shapes");
   TORCH_CHECK(!causal || queries.equal(keys), "its mask would begin at the first key");
-  TORCH_CHECK(qkv[0].toTensor().size(2) <= 128 && sizes[2].toInt() > 128);
+  TORCH_CHECK(qkv[0].toTensor().size(2) <= 128 && sizes[2].toInt() > 128 && sizes[3].toInt() > 1);
   const std::vector<int64_t> starts = integers(queries);
   const int64_t count = std::ranges::find(starts, starts.back()) - starts.begin() + 1;
   return {qkv[0].toTensor().narrow(0, 0, starts.back()),
@@ -169,7 +169,7 @@ Values cudnn_forward(const Values& in) {
   call.insert(call.end(), {false, in[12], {}});
   const Values own = flash_forward(call);
   const Tensor& q = in[0].toTensor();
-  const Tensor lse = with_rows(own[1].toTensor().t(), q.size(0)).unsqueeze(2),
+  const Tensor lse = with_rows(own[1].toTensor().t(), q.size(0)).t().contiguous(),
                none = own[4].toTensor();
   return {with_rows(own[0], q.size(0)), lse, none, none, in[6], in[7], none, none, none};
 }
@@ -184,7 +184,7 @@ Values cudnn_backward(const Values& in) {
                                        own[1],
                                        own[2],
                                        used(4),
-                                       used(5).squeeze(2).t().contiguous(),
+                                       in[5].toTensor().narrow(1, 0, used(0).size(0)).contiguous(),
                                        own[3],
                                        own[4],
                                        own[5],

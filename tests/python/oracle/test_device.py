@@ -23,6 +23,7 @@ from treadle import _engine
 
 FAMILIES = ["qwen3", "llama-biased", "gpt2", "qwen3-moe", "deepseek", "glm"]
 FAMILIES += ["qwen3.5-moe", "gemma4", "gpt-oss", "lfm2", "ministral3"]
+BF16_SETS = [name for name in _engine.kernel_sets("bfloat16") if name not in _engine.kernel_sets()]
 STEPS = [rows_of([4, 45, 17, 9, 2, 25]), rows_of([31], 1)]
 
 
@@ -46,6 +47,14 @@ def sample(model, **options):
     for completion in (c for group in groups for c in group.completions):
         completion.advantage = rng.gauss(0, 1)
     return groups
+
+
+def request_for(prompt, seed=0):
+    counts = dict.fromkeys(
+        ["top_k", "min_p", "step", "index", "member", "first_token", "affinity"], 0
+    )
+    own = {"prompt": prompt, "max_tokens": 8, "seed": seed, "stop_tokens": []}
+    return counts | own | {"temperature": 1, "top_p": 1}
 
 
 def sampled_logprobs(groups):
@@ -89,7 +98,19 @@ def test_the_lowerings_in_fp32_match_transformers(family, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_is_as_near_to_fp32_as_in_transformers(device, family, tmp_path):
-    peer, model = make_pair(family, tmp_path, options={"device": device, "dtype": "bfloat16"})
+    assert_near_fp32(*make_pair(family, tmp_path, options={"device": device, "dtype": "bfloat16"}))
+
+
+@pytest.mark.parametrize("kernels", BF16_SETS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_so_are_the_processors_bf16_units(family, kernels, tmp_path):
+    options = {"kernels": kernels, "dtype": "bfloat16"}
+    assert assert_near_fp32(*make_pair(family, tmp_path, options=options)).logprob_gap_max == 0
+    with pytest.raises(_engine.InputError, match=r"model\.dtype=bfloat16"):
+        load(tmp_path, kernels=kernels)
+
+
+def assert_near_fp32(peer, model):
     narrow = copy.deepcopy(peer).bfloat16()
     narrow.set_experts_implementation("eager")  # Its grouped products refuse these widths.
     groups = sample(model, record_routing=True)
@@ -100,6 +121,7 @@ def test_bf16_is_as_near_to_fp32_as_in_transformers(device, family, tmp_path):
     assert 0 < float((sampled_logprobs(groups) - logprobs).abs().mean()) < 2 * their_error
     assert stats.logprob_gap_mean < their_error
     assert distance(ours, expected) < 2 * distance(theirs, expected)
+    return stats
 
 
 def test_fp32_on_a_device_follows_a_torch_loop(device, tmp_path):
@@ -115,14 +137,23 @@ def test_fp32_on_a_device_follows_a_torch_loop(device, tmp_path):
         assert trainer.optim_step(1e-2).loss == pytest.approx(loss.item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["glm", "glm-lora", "dense-lora", "dense-nf4", "glm-nf4"])
+@pytest.mark.parametrize("name", ["glm", "glm-lora", "dense-lora", "dense-nf4"])
 def test_bf16_training_stays_near_the_cpus(device, cases, name, tmp_path):
     """With the auxiliary losses, adapters, and layers computed again."""
-    expected = train(cases(name).load(dtype="bfloat16"), STEPS, tmp_path)
+    in_fp32 = _engine.kernel_sets()[0]
+    expected = train(cases(name).load(dtype="bfloat16", kernels=in_fp32), STEPS, tmp_path)
     model = cases(name).load(device=device, dtype="bfloat16")
     for ours, theirs in zip(train(model, STEPS, tmp_path, recompute="full"), expected, strict=True):
         assert ours.stats.loss == pytest.approx(theirs.stats.loss, rel=0.01)
         assert ours.stats.grad_norm == pytest.approx(theirs.stats.grad_norm, rel=0.1)
+
+
+def test_packed_experts_train_as_on_the_cpu(device, cases, tmp_path):
+    expected = train(cases("glm-nf4").load(), STEPS, tmp_path)
+    model = cases("glm-nf4").load(device=device, dtype="float32")
+    for ours, theirs in zip(train(model, STEPS, tmp_path), expected, strict=True):
+        assert ours.stats.loss == pytest.approx(theirs.stats.loss, rel=1e-4)
+        assert ours.stats.grad_norm == pytest.approx(theirs.stats.grad_norm, rel=1e-4)
 
 
 def test_updates_below_bf16s_resolution_add_up(device, cases, tmp_path):
@@ -245,7 +276,7 @@ def test_requests_that_join_a_running_sampler_draw_what_they_would_on_the_cpu(de
         for step in range(14):
             number, turn = divmod(step, 3)
             joins = turn == 0 and number < len(prompts)
-            request = {"prompt": prompts[number], "max_tokens": 8, "seed": number} if joins else {}
+            request = request_for(prompts[number], seed=number) if joins else {}
             draws += sampler.advance([(number, request)] if joins else [], [0] * (step == 5))
         return [draw[:2] for draw in draws], [draw[2] for draw in draws]
 
@@ -274,7 +305,9 @@ def test_the_host_waits_only_after_the_last_micro_batch(pretend, cases, name):
 
     model.score(random_ids([20] * 4), micro_batch_tokens=20)
     assert stalls() == 1
-    list(model.sample(random_ids([5, 9]), n=2, max_tokens=6))
+    sampler, requests = model.sampler(), list(enumerate(map(request_for, random_ids([5, 9]))))
+    for step in range(6):
+        sampler.advance([] if step else requests, [])
     assert stalls() == 6
 
 
@@ -302,6 +335,7 @@ def test_ranks_on_devices_equal_one_process_on_the_cpu(pretend, cases, tmp_path,
 def test_gathering_shared_out_weights_makes_the_host_wait_no_more(pretend, cases):
     def waits(model, _):
         trainer = _engine.Trainer(model, micro_batch_tokens=24, recompute="full")
+        trainer.forward_backward(STEPS[1])  # The first call also sets up.
         pretend_device().pretend_take_stalls()
         trainer.forward_backward(STEPS[0])
         return pretend_device().pretend_take_stalls()

@@ -63,7 +63,7 @@ def test_three_steps_match_a_torch_loop(family, recompute, tmp_path):
         model, max_grad_norm=0.5, micro_batch_tokens=64, recompute=recompute, **adam
     )
     for step in range(3):
-        examples = examples_of([3, 90, 21, 40, 8], step)
+        examples = examples_of([3, 90, 21, 40, 8], 9 + step)
         loss = peer_loss(peer, examples)
         loss.backward()
         trainer.forward_backward(examples)

@@ -1,5 +1,6 @@
 """Says whether a run learns, and if it does not, what to change."""
 
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from statistics import fmean
 from treadle.recipe.schema import Recipe
 from treadle.telemetry.report.logs import Record, number
 
+REWARD_MEAN = re.compile(r"rewards/(.+)/mean", re.DOTALL)
+_PENALTY = "soft_overlong_punishment"
 _WINDOW, _CLEAR = 10, 5  # In steps: what is judged, and the least that shows a total failure.
 _NEARLY_ALL = 0.95
 _SOLVED = 0.9  # Of the way from the lowest reward that any sample got to the highest.
@@ -38,6 +41,7 @@ class Diagnosis:
         self._held_out: dict[str, tuple[float, float]] = {}  # The first and the last.
         self._best_loss: tuple[float, int] | None = None  # And its step.
         self._losses_since = 0
+        self._has_scored: dict[str, bool] = {}  # Whether each reward function has ever left 0.
 
     def add(self, line: Record) -> None:
         self._recent.append(line)
@@ -46,6 +50,9 @@ class Diagnosis:
         extremes = (number(line, k) for k in ("reward", "treadle/reward_min", "treadle/reward_max"))
         if seen := [*self._rewards, *(value for value in extremes if value is not None)]:
             self._rewards = [min(seen), max(seen)]
+        for key in line:
+            if found := REWARD_MEAN.fullmatch(key):
+                self._has_scored[found[1]] = self._has_scored.get(found[1]) or bool(line[key])
         for prefix, step in (("initial_eval_", line["step"] - 1), ("eval_", line["step"])):
             for name in ("loss", "reward"):
                 if (value := number(line, prefix + name)) is not None:
@@ -76,7 +83,16 @@ class Diagnosis:
             return
         reward, flat = _mean(last, "reward") or 0, _mean(last, "frac_reward_zero_std") or 0
         if max(self._level(window), self._level(last)) >= _SOLVED:
-            if flat >= 0.5:
+            idle = [name for name, has in self._has_scored.items() if not has and name != _PENALTY]
+            if flat >= 0.5 and idle:
+                yield Finding(
+                    "no_signal",
+                    f"There is no signal from {', '.join(idle)}: every completion has got 0 there, "
+                    "and the other rewards have been learned.",
+                    "Unless that is a penalty, check it against samples.jsonl, give partial "
+                    "credit, or start with SFT.",
+                )
+            elif flat >= 0.5:
                 text = (
                     f"The task is solved: the reward is {reward:.3g}, and no sample got more than"
                 )

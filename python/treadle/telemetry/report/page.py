@@ -1,7 +1,6 @@
 """Puts the page together. The template escapes every value, so a sample's text stays text."""
 
 import json
-import re
 from collections import deque
 from collections.abc import Sequence
 from functools import cache
@@ -19,7 +18,7 @@ from treadle.telemetry.names import is_own
 from treadle.telemetry.report import figures, logs
 from treadle.telemetry.report.bottleneck import RECENT_STEPS, find_bottleneck
 from treadle.telemetry.report.curves import Curve
-from treadle.telemetry.report.diagnosis import Diagnosis, Finding
+from treadle.telemetry.report.diagnosis import REWARD_MEAN, Diagnosis, Finding
 
 # By metric, its title. Each reward function's curve follows the first, and the user's own the last.
 _LEARNING = {
@@ -39,7 +38,6 @@ _LEARNING = {
     "learning_rate": "Learning rate",
 }
 _SPEED = {"treadle/tokens_per_second": "Tokens a second", "step_time": "Seconds a step"}
-_FUNCTION = re.compile(r"rewards/(.+)/mean", re.DOTALL)
 _SAMPLES_SHOWN, _MOST_CURVES, _MOST_RUNS = 3, 64, 6
 
 
@@ -97,7 +95,7 @@ class Report:
             self._recent.append(line)
             self._diagnosis.add(line)
             for key in line if "reward" in line else ():
-                is_wanted = _FUNCTION.fullmatch(key) or not is_own(key)
+                is_wanted = REWARD_MEAN.fullmatch(key) or not is_own(key)
                 if is_wanted and key not in self.curves and len(self.curves) < _MOST_CURVES:
                     self.curves[key] = Curve(key)
             for curve in self.curves.values():
@@ -128,7 +126,9 @@ def _write(path: Path, reports: Sequence[Report], **values: Any) -> Path:
         return list(filter(None, drawn))
 
     added = [key for report in reports for key in report.curves if key not in _LEARNING | _SPEED]
-    functions = {key: f"Reward: {found[1]}" for key in added if (found := _FUNCTION.fullmatch(key))}
+    functions = {
+        key: f"Reward: {found[1]}" for key in added if (found := REWARD_MEAN.fullmatch(key))
+    }
     learning = {"reward": ""} | functions | _LEARNING | {k: k for k in added if k not in functions}
     text = _template().render(learning=charts(learning), speed=charts(_SPEED), **values)
     with writing_file(path) as file:

@@ -8,7 +8,8 @@
 namespace treadle::cpu {
 
 // kExact with the GEMMs of kRounded, which has no other kernels. A matrix in fp32, such as a
-// router's or an adapter's, still multiplies in fp32.
+// router's or an adapter's, still multiplies in fp32, though its own gradient has rounded operands
+// like any other.
 template <const Kernels& kExact, const Kernels& kRounded>
 Kernels with_bf16_gemms() {
   static constexpr auto kSetFor = [](const Matrix& w) -> const Kernels& {
