@@ -178,6 +178,8 @@ def make_peer(family, seed=0, **changes):
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for layer in model.model.layers if model_type == "gpt_oss" else ():
+        layer.mlp.experts.limit = config.swiglu_limit  # transformers 5.17 does not read it.
     return randomize(model)
 
 
