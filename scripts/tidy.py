@@ -5,6 +5,7 @@ their private names clash, they are checked in halves.
 """
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -21,11 +22,16 @@ def lend_omp_header(compiler: str, folder: Path) -> None:
 
 def find_batches(build: Path) -> dict[tuple[Path, tuple[str, ...]], list[Path]]:
     """By folder and the command that compiles them."""
-    # The SIMD kernels are compiled once for each instruction set, and one look at each is enough.
+    # The SIMD kernels are compiled once for each instruction set. One look at each is enough,
+    # and one more for each way of multiplying in bf16.
     entries = json.loads((build / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]): shlex.split(entry["command"]) for entry in entries}
+    commands = {
+        (Path(entry["file"]), *re.findall(r"-DTREADLE_(?:BF16|AMX)", entry["command"])): entry
+        for entry in entries
+    }
     batches = defaultdict(list)
-    for file, words in commands.items():
+    for (file, *_), entry in commands.items():
+        words = shlex.split(entry["command"])
         batches[file.parent, tuple(words[: words.index("-o")])].append(file)
     return batches
 

@@ -21,15 +21,15 @@ TRL, TRANSFORMERS = {"TRL": "theirs.py"}, {"transformers": "theirs.py"}
 # Workload: the peers, the model, and the sizes to run. Training is sized by its number of steps.
 WORKLOADS = {
     "grpo": (TRL, w.SMOLLM2_135M, []),
-    "grpo-long": (TRL, w.SMOLLM2_135M, []),
-    "tools": (TRL, w.SMOLLM2_135M, []),
     "sft": (TRL, w.SMOLLM2_135M, []),
     "sft-wide": (TRANSFORMERS, w.WIDE, []),
     "lora": ({"peft": "theirs.py"}, w.WIDE, []),
+    "decode": (TRANSFORMERS | {"llama.cpp": "theirs_llama_cpp.py"}, w.SMOLLM2_135M, [1, 16, 32]),
+    "grpo-long": (TRL, w.SMOLLM2_135M, []),
+    "tools": (TRL, w.SMOLLM2_135M, []),
     "dpo": (TRL, w.SMOLLM2_135M, []),
     "grpo/qwen3.5": (TRL, w.QWEN3_5, []),
     "sft/qwen3.5": (TRL, w.QWEN3_5, []),
-    "decode": (TRANSFORMERS | {"llama.cpp": "theirs_llama_cpp.py"}, w.SMOLLM2_135M, [1, 16, 32]),
     "serve": ({"llama.cpp's server": "theirs_llama_server.py"}, w.SMOLLM2_135M, [16]),
     "glm": (TRANSFORMERS, w.SMALL_GLM, [1024, 2048, 4096]),
 }

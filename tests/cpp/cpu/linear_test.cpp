@@ -275,7 +275,8 @@ TEST_P(Bf16Gemms, LeaveAMatrixInFp32Exact) {
   const Matrix wide{weights.data(), DType::f32, s.out, s.in},
       narrow{bits.data(), DType::bf16, s.out, s.in};
   const Floats x = normal(s.m * s.in);
-  const std::vector<Projection> both = {{wide, nullptr, y.data()}, {narrow, nullptr, coarse.data()}};
+  const std::vector<Projection> both = {{wide, nullptr, y.data()},
+                                        {narrow, nullptr, coarse.data()}};
   kernels().linears(x.data(), s.m, both);
   EXPECT_TRUE(near(y, doubles(linear(*available_kernels().back(), x, s.m, wide, nullptr)),
                    sum_tolerance(s.in)));

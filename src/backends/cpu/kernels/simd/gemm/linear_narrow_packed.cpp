@@ -43,7 +43,7 @@ template <class Format, int kGroups, int kTokens>
   Tables tables[kGroups][4];
   Vec codes[kRuns][kGroups][4];
   TREADLE_PRAGMA(GCC unroll 1)
-  for (int64_t i = 0; i < 4 * kGroups; ++i) {
+  for (int64_t i = 0; i < int64_t{4} * kGroups; ++i) {
     const uint8_t* const first = block + (i / 4 * kLanes + i % 4) * row_bytes;
     tables[i / 4][i % 4] = tables_of<Format>(first, 4 * row_bytes);
     TREADLE_UNROLL

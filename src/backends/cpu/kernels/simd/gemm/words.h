@@ -23,7 +23,7 @@ constexpr DType kOperandDType = DType::f32;
 #endif
 
 // The depth in a word, and the words in the least depth that a tile takes.
-constexpr int64_t kWordDepth = sizeof(float) / sizeof(Operand);
+constexpr int64_t kWordDepth = dtype_bytes(DType::f32) / dtype_bytes(kOperandDType);
 #if defined(TREADLE_AMX)
 constexpr int64_t kLeastWords = 16;
 #else
