@@ -9,6 +9,7 @@
 #include "passes/drop_unread_rows.h"
 #include "passes/expand_latent_attention.h"
 #include "passes/gather_weights.h"
+#include "passes/keep_no_logits.h"
 #include "passes/remove_dead_nodes.h"
 #include "passes/shard.h"
 #include "passes/simplify_collectives.h"
@@ -77,6 +78,7 @@ std::vector<std::pair<std::string, const Graph*>> graphs_of(const Program& progr
 
 UncutTraining derive_training(Objective objective, const Partition& partition, int rank,
                               Recompute mode, const KeptNodes* kept) {
+  if (mode == Recompute::full) keep_no_logits(objective.graph);
   Graph graph = shard_for_forests(std::move(objective.graph), partition, rank);
   const Value loss = graph.results().at("loss");
   std::vector<Seed> seeds = {{loss, graph.add(ops::Fill(graph.type(loss), 1))}};

@@ -42,6 +42,7 @@ Value add_target_states(Graph& graph, const ModelDefinition& model, DType dtype)
 
 void fit_head(ops::HeadBase& op, const ModelDefinition& model) {
   op.soft_cap = model.logit_cap;
+  op.chunk_rows = 192;  // One block of tokens in the CPU's products.
   if (model.graph.type(model.hidden).dtype() == DType::bf16) {
     // On a GPU, small chunks would spend their time reading the weight's gradient.
     op.chunk_rows = 1024;
