@@ -121,7 +121,7 @@ def test_no_format_is_held_in_memory(cli, kind):
         Path(f"a.{kind}").write_bytes(
             {
                 "jsonl": text.encode,
-                "jsonl.gz": lambda: gzip.compress(text.encode(), 1),
+                "jsonl.gz": lambda: gzip.compress(text.encode(), 1, mtime=0),
                 "utf-16": lambda: text.encode("utf-16"),
                 "json": json.dumps(rows).encode,
                 "csv": "\n".join(["text", *(row["text"] for row in rows)]).encode,
@@ -146,7 +146,7 @@ def test_the_fingerprint_follows_rows_and_tokens_but_not_how_or_when_they_are_re
     rows = [{"messages": chat("q", f"a{n}")} for n in range(9)]
     first = fingerprint(write_jsonl("a.jsonl", rows))
     saved = Path("a.jsonl").read_text().replace("\n", "\r\n\r\n").encode("utf-16")
-    Path("b.jsonl.gz").write_bytes(gzip.compress(saved))
+    Path("b.jsonl.gz").write_bytes(gzip.compress(saved, mtime=0))
     assert fingerprint("b.jsonl.gz") == fingerprint("a.jsonl", max_length=2) == first
     assert fingerprint(write_jsonl("c.jsonl", [*rows[:7], rows[8], rows[7]])) != first
     dated = "{{ strftime_now('%f') }}{{ messages | map(attribute='content') | join }}"

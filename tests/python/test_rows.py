@@ -35,7 +35,7 @@ def read(path):
         ("a.jsonl", JSONL.replace("}", ', "messages": null}').encode()),
         ("a.jsonl", JSONL.encode("utf-16")),
         ("a.jsonl", JSONL.encode("utf-16-le")),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),
         ("a.jsonl", JSONL.replace("\n", "\r").encode()),
         ("a.jsonl", json.dumps(ROWS).encode()),
         ("a.json", JSONL.encode()),
@@ -51,7 +51,7 @@ def read(path):
         ("a.csv", ("Text\n" + CSV).encode()),
         ("a.csv", ("Prompt, completion pairs\n" + CSV).encode()),
         ("a.csv", ('"Export, user, 2024",\nBy me,\n' + CSV).encode()),
-        ("a.csv.gz", gzip.compress(CSV.encode("utf-16"))),
+        ("a.csv.gz", gzip.compress(CSV.encode("utf-16"), mtime=0)),
         ("a.txt", CSV.encode("utf-32")),
         ("a.jsonl", JSONL.replace("{", "\ufeff{").encode() + b"\x1a"),
         ("a.jsonl", JSONL.replace("}", ', "answer": NaN}').encode()),
@@ -148,7 +148,7 @@ def test_a_glob_joins_its_files_in_order_of_name():
         ("a.csv", b"Quiz,\nq,a\nA form?,text\na,b\n", "line 2: .*found 'q,a'"),
         ("a.csv", b",,\n,,\n", "line 1: expected a header"),
         ("a.parquet", b"PAR1", "not a readable Parquet file"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "damaged gzip"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "damaged gzip"),
         ("a.csv", b"text\na\n\xe9\n", "line 3: not UTF-8.*CSV UTF-8"),
         ("a.jsonl", JSONL.encode("utf-16")[:-1], "damaged text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .* half a surrogate pair"),
@@ -264,7 +264,7 @@ def test_any_text_comes_back_from_what_python_writes(texts, chunk):
 def test_a_pipe_is_read_like_a_file():
     reading, writing = os.pipe()
     with os.fdopen(writing, "wb") as pipe:
-        pipe.write(gzip.compress(CSV.encode()))
+        pipe.write(gzip.compress(CSV.encode(), mtime=0))
     with os.fdopen(reading):
         assert read(f"/dev/fd/{reading}") == ROWS
 
