@@ -22,8 +22,6 @@ from tiny_models import (
 )
 from treadle import _engine
 
-pytestmark = pytest.mark.quick
-
 
 def examples_of(lengths, seed=0):
     """The first third of each row and one token in its middle are masked."""
