@@ -6,6 +6,7 @@
 #include "ops/movement.h"
 #include "ops/sources.h"
 #include "passes/remove_dead_nodes.h"
+#include "passes/replacements.h"
 
 namespace treadle {
 namespace {
@@ -52,20 +53,18 @@ void drop_unread_rows(Graph& graph) {
   graph.scope = {};
   const Value rows =
       graph.add(ops::Input(inputs::kRows, Type(DType::i32, {Dim::symbol(symbols::kRows)})));
-  Values few(graph.num_values()), renamed(graph.num_values());
+  Values few(graph.num_values());
+  Replacements replacements(graph);
   const auto rows_of = [&](Value value) {
     if (!few[value.id])
       few[value.id] = graph.add(ops::Gather(graph.type(value).dtype()), {value, rows});
     return few[value.id];
   };
-  const auto rename = [&](Value& value) {
-    if (renamed[value.id]) value = renamed[value.id];
-  };
   for (size_t i = 0; i < nodes.size(); ++i) {
     Node& node = nodes[i];
     graph.scope = node.scope;
     if (roles[i] == Role::gathers_rows) {
-      renamed[node.outputs[0].id] = rows_of(node.inputs[0]);
+      replacements.add(node.outputs[0], rows_of(node.inputs[0]));
     } else if (roles[i] == Role::follows_gather) {
       for (Value& input : node.inputs) {
         if (has_token_rows(graph.type(input))) input = rows_of(input);
@@ -73,11 +72,11 @@ void drop_unread_rows(Graph& graph) {
       const Values outputs = graph.append(node.op, node.inputs);
       for (size_t j = 0; j < outputs.size(); ++j) few[node.outputs[j].id] = outputs[j];
     } else {
-      std::ranges::for_each(node.inputs, rename);
+      replacements.apply_to_inputs(node);
       graph.put_back(std::move(node));
     }
   }
-  for (auto& [name, value] : graph.results()) rename(value);
+  replacements.apply_to_results(graph);
   graph.scope = {};
   remove_dead_nodes(graph);
   graph.verify();

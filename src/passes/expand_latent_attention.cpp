@@ -4,6 +4,7 @@
 #include "ops/elementwise.h"
 #include "ops/latent_attention.h"
 #include "ops/linear.h"
+#include "passes/replacements.h"
 
 namespace treadle {
 namespace {
@@ -47,18 +48,16 @@ Value expand(Graph& graph, const Node& last, const std::vector<const Node*>& mak
 bool expand_latent_attention(Graph& graph) {
   std::vector<Node> nodes = graph.take_nodes();
   std::vector<const Node*> makers(graph.num_values());
-  Values replacements(graph.num_values());
+  Replacements replacements(graph);
   const Scope scope = graph.scope;
   bool changed = false;
   for (Node& node : nodes) {
-    for (Value& input : node.inputs) {
-      if (replacements[input.id]) input = replacements[input.id];
-    }
+    replacements.apply_to_inputs(node);
     for (Value output : node.outputs) makers[output.id] = &node;
     graph.put_back(node);
     graph.scope = node.scope;
     if (const Value y = expand(graph, node, makers)) {
-      replacements[node.outputs[0].id] = y;
+      replacements.add(node.outputs[0], y);
       changed = true;
     }
   }

@@ -1,6 +1,7 @@
 #include "passes/shard.h"
 
 #include "ops/collectives.h"
+#include "passes/replacements.h"
 
 namespace treadle {
 
@@ -19,19 +20,16 @@ Graph shard(const Graph& model, const Mesh& mesh, int rank, bool splits_context)
 }
 
 void remove_vary_marks(Graph& graph) {
-  Values marked(graph.num_values());
-  const auto unmark = [&](Value& value) {
-    if (marked[value.id]) value = marked[value.id];
-  };
+  Replacements replacements(graph);
   for (Node& node : graph.take_nodes()) {
-    std::ranges::for_each(node.inputs, unmark);
+    replacements.apply_to_inputs(node);
     if (node.as<ops::Vary>()) {
-      marked[node.outputs[0].id] = node.inputs[0];
+      replacements.add(node.outputs[0], node.inputs[0]);
     } else {
       graph.put_back(std::move(node));
     }
   }
-  for (auto& [name, value] : graph.results()) unmark(value);
+  replacements.apply_to_results(graph);
 }
 
 }  // namespace treadle
