@@ -28,8 +28,11 @@ STEPS = [rows_of([4, 45, 17, 9, 2, 25]), rows_of([31], 1)]
 
 
 @pytest.fixture
-def pretend():
+def pretend(cases):
+    """A process's first training call waits once more, so no test that counts waits may take it."""
     pretend_device()
+    model = cases("dense").load(device=PRETEND, dtype="bfloat16")
+    _engine.Trainer(model).forward_backward(STEPS[1])
     return PRETEND
 
 
