@@ -87,6 +87,11 @@ Backend Backend::for_device(Device device, std::string_view name, const Rejected
   return backend;
 }
 
+std::string_view Backend::asked_for(std::string_view name) {
+  const char* const chosen = std::getenv("TREADLE_KERNELS");
+  return name == "auto" && chosen && *chosen ? chosen : name;
+}
+
 const Backend& Backend::named(std::string_view name) {
   static const std::vector<Backend> backends = [] {
     std::vector<Backend> all;
@@ -95,11 +100,8 @@ const Backend& Backend::named(std::string_view name) {
     return all;
   }();
 
-  const char* setting = "kernels";
-  if (const char* chosen = std::getenv("TREADLE_KERNELS"); name == "auto" && chosen && *chosen) {
-    name = chosen;
-    setting = "TREADLE_KERNELS";
-  }
+  const char* const setting = asked_for(name) == name ? "kernels" : "TREADLE_KERNELS";
+  name = asked_for(name);
   std::string known;
   for (const Backend& backend : backends) {
     if (name == "auto" ? !backend.multiplies_in_bf16() : backend.name() == name) return backend;

@@ -72,9 +72,11 @@ using KernelTable = std::unordered_map<std::string_view, Kernel>;
 class Backend {
  public:
   // "reference" is plain ATen, for any dtype. A tuned set goes by its name, and falls back on the
-  // reference for ops that have nothing to tune. "auto" is the variable TREADLE_KERNELS if that is
-  // set, else the fastest set in fp32. Throws InputError if this machine cannot run the set.
+  // reference for ops that have nothing to tune. "auto" is what `asked_for` makes of it, or else
+  // the fastest set in fp32. Throws InputError if this machine cannot run the set.
   static const Backend& named(std::string_view name);
+  // `name`, or for "auto" the variable TREADLE_KERNELS if that is set.
+  static std::string_view asked_for(std::string_view name);
   // The tuned sets that this machine can run with such matrices, fastest first.
   static std::vector<std::string> tuned_names(DType matrices = DType::f32);
 
@@ -90,6 +92,7 @@ class Backend {
   std::string_view name() const { return name_; }
   Device device() const { return device_; }
   bool is_for_devices() const { return !fallbacks_.empty(); }
+  bool is_tuned() const { return cpu_ != nullptr; }
   bool multiplies_in_bf16() const { return cpu_ && cpu_->multiplies_in_bf16; }
   bool has_cuda_kernels() const { return name_ == "cuda"; }
   // Whether the kernels of all the graph's ops are. An op without a kernel only moves data.

@@ -32,6 +32,23 @@ struct Linears final : Op {
   }
 };
 
+// (addend, the product's inputs) -> addend + the product
+template <typename Product>
+struct ProductAdd final : Op {
+  Product product;
+
+  explicit ProductAdd(Product product) : product(std::move(product)) {}
+  std::string_view name() const override {
+    return std::is_same_v<Product, Linear> ? "linear_add" : "linear_input_grad_add";
+  }
+  Types infer(const Types& in) const override {
+    require_inputs(*this, in, 3, 4);
+    return Add().infer({in[0], product.infer({in.begin() + 1, in.end()})[0]});
+  }
+};
+using LinearAdd = ProductAdd<Linear>;
+using LinearInputGradAdd = ProductAdd<LinearInputGrad>;
+
 // (a, b, weight, [bias]) -> (a + b, its norm)
 struct AddNorm final : Op {
   Norm norm;

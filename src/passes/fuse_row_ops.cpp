@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/collectives.h"
 #include "ops/fused.h"
 
 namespace treadle {
@@ -17,12 +18,18 @@ class Fuser {
       for (Value output : node.outputs) makers_[output.id] = &node;
     }
     for (const auto& [name, value] : graph.results()) readers_[value.id].push_back(&result_);
-    for (Node& node : nodes) {
-      if (node.as<ops::Add>()) fuse_with_norm(node);
-      if (node.as<ops::NormGrad>()) fuse_with_add(node);
-      if (node.as<ops::Rope>()) fuse_with_cache_write(node);
-      if (node.as<ops::Split>()) fuse_with_activations(node);
-    }
+  }
+
+  void fuse_row_ops(Node& node) {
+    if (node.as<ops::Add>()) fuse_with_norm(node);
+    if (node.as<ops::NormGrad>()) fuse_with_add(node);
+    if (node.as<ops::Rope>()) fuse_with_cache_write(node);
+    if (node.as<ops::Split>()) fuse_with_activations(node);
+  }
+
+  void fuse_epilogues(Node& node) {
+    if (const auto* op = node.as<ops::Linear>()) fuse_with_add(node, *op);
+    if (const auto* op = node.as<ops::LinearInputGrad>()) fuse_with_add(node, *op);
   }
 
   std::vector<Node> nodes;
@@ -55,15 +62,32 @@ class Fuser {
     add.op = nullptr;
   }
 
+  // The node that adds the first output to a value that is there already, and that value.
+  std::pair<Node*, Value> adder_of(const Node& node) const {
+    Node* const add = only_reader<ops::Add>(node.outputs[0]);
+    if (!add) return {};
+    const Value other = add->inputs[add->inputs[0] == node.outputs[0] ? 1 : 0];
+    return {makers_[other.id] < &node ? add : nullptr, other};
+  }
+
   void fuse_with_add(Node& grad) {
-    Node* const add = only_reader<ops::Add>(grad.outputs[0]);
+    const auto [add, other] = adder_of(grad);
     if (!add) return;
-    const Value other = add->inputs[add->inputs[0] == grad.outputs[0] ? 1 : 0];
-    if (makers_[other.id] >= &grad) return;
     Values inputs = grad.inputs;
     inputs.push_back(other);
     replace(grad, ops::NormGradAdd(*grad.as<ops::NormGrad>()), inputs,
             {add->outputs[0], grad.outputs[1]});
+    add->op = nullptr;
+  }
+
+  template <typename Product>
+  void fuse_with_add(Node& product, const Product& op) {
+    const auto [add, other] = adder_of(product);
+    // A collective is to run beside the product.
+    if (!add || makers_[other.id]->template as<ops::Collective>()) return;
+    Values inputs = product.inputs;
+    inputs.insert(inputs.begin(), other);
+    replace(product, ops::ProductAdd(op), inputs, add->outputs);
     add->op = nullptr;
   }
 
@@ -112,10 +136,10 @@ class Fuser {
   Node result_;                              // Reads the graph's results.
 };
 
-}  // namespace
-
-bool fuse_row_ops(Stage& stage) {
-  const std::vector<Node> nodes = Fuser(stage.graph).nodes;
+bool fuse(Stage& stage, void (Fuser::*rules)(Node&)) {
+  Fuser fuser(stage.graph);
+  std::vector<Node>& nodes = fuser.nodes;
+  for (Node& node : nodes) (fuser.*rules)(node);
   const auto is_kept = [](const Node& node) { return node.op != nullptr; };
   for (size_t& end : stage.ends) {
     end = std::count_if(nodes.begin(), nodes.begin() + static_cast<ptrdiff_t>(end), is_kept);
@@ -126,5 +150,10 @@ bool fuse_row_ops(Stage& stage) {
   stage.graph.verify();
   return stage.graph.nodes().size() != nodes.size();
 }
+
+}  // namespace
+
+bool fuse_row_ops(Stage& stage) { return fuse(stage, &Fuser::fuse_row_ops); }
+bool fuse_epilogues(Stage& stage) { return fuse(stage, &Fuser::fuse_epilogues); }
 
 }  // namespace treadle

@@ -148,6 +148,7 @@ Runner::Runner(std::vector<Stage> stages, RunContext context, const TensorMap* g
   for (Stage& stage : stages) {
     fuse_linears(stage);
     if (context_.backend->has_cuda_kernels()) fuse_row_ops(stage);
+    if (context_.backend->is_tuned()) fuse_epilogues(stage);
     std::array<Types, 2> received, sent;
     for (Pass pass : {Pass::forward, Pass::backward}) {
       received[index_of(pass)] = stage.graph.types(stage.received(pass));

@@ -2,8 +2,6 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
-#include <cstdlib>
-
 namespace treadle {
 namespace {
 
@@ -65,9 +63,7 @@ std::vector<KernelCheck> check_bf16_gemms(const cpu::Kernels& set, uint64_t seed
 }
 
 std::string cpu_kernel_set(std::string_view kernels, DType matrices) {
-  const char* const chosen = std::getenv("TREADLE_KERNELS");
-  if (kernels == "auto" && !(chosen && *chosen) && matrices == DType::bf16)
-    return fastest_for_bf16();
+  if (Backend::asked_for(kernels) == "auto" && matrices == DType::bf16) return fastest_for_bf16();
   const Backend& backend = Backend::named(kernels);
   if (backend.multiplies_in_bf16() && matrices != DType::bf16) {
     throw InputError("the {} kernels multiply in bfloat16, so they need model.dtype=bfloat16",

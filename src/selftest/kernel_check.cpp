@@ -3,7 +3,6 @@
 #include <ATen/Context.h>
 
 #include <cmath>
-#include <cstdlib>
 
 #include "backends/cuda_ops.h"
 #include "backends/gpu.h"
@@ -190,8 +189,7 @@ DeviceChecks check_device_kernels(Device device, std::string_view kernels, DType
 }
 
 std::optional<std::string> device_kernel_set(std::string_view kernels, Device device) {
-  if (const char* chosen = std::getenv("TREADLE_KERNELS"); kernels == "auto" && chosen && *chosen)
-    kernels = chosen;
+  kernels = Backend::asked_for(kernels);
   const bool is_device_set = std::ranges::count(Backend::kDeviceSets, kernels) > 0;
   if (device.is_cpu() && (!is_device_set || kernels == "reference")) return std::nullopt;
   if (kernels != "auto") return std::string(kernels);

@@ -162,6 +162,8 @@ class SampleMaker {
     add(ops::Linear(), {normal({0, k}), w}, {0, 1});
     add(ops::Linears(3), {normal({t_, k}), w, normal({n + 3, k}, 0.2), w * 2}, {});
     add(ops::Linears(2), {normal({2, k}), w, w * 2, wide_normal({n}), wide_normal({n})}, {});
+    add(ops::LinearAdd(ops::Linear()), {normal({t_, n}), normal({t_, k}), w, wide_normal({n})}, {});
+    add(ops::LinearInputGradAdd(ops::LinearInputGrad()), {normal({t_, k}), normal({t_, n}), w}, {});
     add(ops::AddLowRank(0.5), {w, wide_normal({3, k}), wide_normal({n, 3})}, {0, 1, 2});
     if (dtype_ == DType::bf16) {
       add(ops::Linear(/*widens=*/true), {normal({t_, k}), w}, {0, 1});

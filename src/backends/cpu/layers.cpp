@@ -92,6 +92,17 @@ void linears(const KernelCall& c) {
   c.backend.cpu().linears(floats(c.in[0]), c.in[0].size(0), projections);
 }
 
+void linear_add(const KernelCall& c) {
+  const cpu::Projection only{matrix(c.in[2]), optional_input(c, 3), floats(c.output(0)),
+                             floats(c.in[0])};
+  c.backend.cpu().linears(floats(c.in[1]), c.in[1].size(0), {&only, 1});
+}
+
+void linear_input_grad_add(const KernelCall& c) {
+  c.backend.cpu().linear_input_grad_add(floats(c.in[1]), c.in[1].size(0), matrix(c.in[2]),
+                                        floats(c.in[0]), floats(c.output(0)));
+}
+
 void linear_input_grad(const KernelCall& c) {
   c.backend.cpu().linear_input_grad(floats(c.in[0]), c.in[0].size(0), matrix(c.in[1]),
                                     floats(c.output(0)));
@@ -227,6 +238,8 @@ void add_tuned_layer_kernels(KernelTable& table) {
   table["add_low_rank"] = invariant(tuned::add_low_rank);
   table["linear"] = invariant(tuned::linear);
   table["linears"] = invariant(tuned::linears);
+  table["linear_add"] = invariant(tuned::linear_add);
+  table["linear_input_grad_add"] = tuned::linear_input_grad_add;
   table["linear_input_grad"] = tuned::linear_input_grad;
   table["linear_weight_grad"] = tuned::linear_weight_grad;
   table["bias_grad"] = tuned::bias_grad;

@@ -19,6 +19,12 @@ void linears(const KernelCall& c) {
     run_part(c, ops::Linear(), c.op<ops::Linears>().inputs_of(i, c.in), c.out.subspan(i, 1));
 }
 
+template <typename Fused>
+void product_add(const KernelCall& c) {
+  run_part(c, c.op<Fused>().product, {c.in.begin() + 1, c.in.end()}, c.out);
+  c.out[0].tensor.add_(c.in[0]);
+}
+
 void add_norm(const KernelCall& c) {
   c.set(0, c.in[0] + c.in[1]);
   std::vector<Tensor> in(c.in.begin() + 1, c.in.end());
@@ -57,6 +63,8 @@ void gated_halves_grad(const KernelCall& c) {
 
 void add_reference_fused_kernels(KernelTable& table) {
   table.insert({{"linears", linears},
+                {"linear_add", product_add<ops::LinearAdd>},
+                {"linear_input_grad_add", product_add<ops::LinearInputGradAdd>},
                 {"add_norm", add_norm},
                 {"norm_grad_add", norm_grad_add},
                 {"rope_cache_write", rope_cache_write},

@@ -25,6 +25,31 @@ TEST(Parallel, BlocksCoverEachItemOnce) {
   }
 }
 
+TEST(Parallel, StealingCoversEachItemOnce) {
+  std::mt19937 random(0);
+  for (int round = 0; round < 200; ++round) {
+    use_threads(1 + round % 3);
+    const int64_t count = random() % 300, most = 1 + random() % 12;
+    std::vector<std::atomic<int>> visits(count);
+    parallel_stealing(count, kLargeCost, [&](const auto& take) {
+      for (Span taken = take(most); taken.length > 0; taken = take(most)) {
+        EXPECT_LE(taken.length, most);
+        for (int64_t i = taken.begin; i < taken.end(); ++i) ++visits[i];
+      }
+    });
+    for (const std::atomic<int>& times : visits) EXPECT_EQ(times, 1);
+  }
+}
+
+TEST(Parallel, AnIdleThreadStealsTheLaterHalfOfTheMostThatIsLeft) {
+  WorkStealer items(30, 3);
+  EXPECT_EQ(items.take(0, 100).length, 10);
+  EXPECT_EQ(items.take(2, 4).begin, 20);
+  EXPECT_EQ(items.take(0, 2).begin, 15);
+  EXPECT_EQ(items.take(1, 100).end(), 15);
+  EXPECT_EQ(items.take(0, 100).begin, 17);
+}
+
 TEST(Parallel, AnExceptionReachesTheCaller) {
   use_threads(2);
   const auto fail = [](int64_t) { throw std::length_error("too long"); };

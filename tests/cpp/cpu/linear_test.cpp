@@ -37,6 +37,40 @@ Floats input_grad(const Kernels& set, const Floats& dy, int64_t m, const Matrix&
   return dx;
 }
 
+// Of both products that have an epilogue.
+void expect_bits_of_a_separate_add(const Kernels& set, int64_t m, const Matrix& w, const Floats& x,
+                                   const Floats& dy) {
+  const float* const bias = m % 2 == 1 ? dy.data() : nullptr;
+  Floats y = unwritten(m * w.rows), expected = linear(set, x, m, w, bias);
+  const Projection only{w, bias, y.data(), dy.data()};
+  set.linears(x.data(), m, {&only, 1});
+  for (size_t i = 0; i < y.size(); ++i) expected[i] += dy[i];
+  EXPECT_TRUE(same_bits(y, expected)) << Sizes{m, w.rows, w.columns};
+
+  Floats dx = unwritten(m * w.columns);
+  expected = input_grad(set, dy, m, w);
+  set.linear_input_grad_add(dy.data(), m, w, x.data(), dx.data());
+  for (size_t i = 0; i < dx.size(); ++i) expected[i] += x[i];
+  EXPECT_TRUE(same_bits(dx, expected)) << Sizes{m, w.rows, w.columns};
+}
+
+TEST_P(CpuKernels, EpiloguesEqualASeparateAdd) {
+  for (const Sizes s : test_sizes(random_)) {
+    const Floats w = normal(s.out * s.in);
+    expect_bits_of_a_separate_add(kernels(), s.m, {w.data(), DType::f32, s.out, s.in},
+                                  normal(s.m * s.in), normal(s.m * s.out));
+  }
+}
+
+TEST_P(Bf16Gemms, EpiloguesEqualASeparateAdd) {
+  for (const Sizes s : test_sizes(random_)) {
+    Floats w = normal(s.out * s.in);
+    const std::vector<uint16_t> bits = truncate_to_bf16(w);
+    expect_bits_of_a_separate_add(kernels(), s.m, {bits.data(), DType::bf16, s.out, s.in},
+                                  normal(s.m * s.in), normal(s.m * s.out));
+  }
+}
+
 TEST_P(CpuKernels, LinearMatchesDoubles) {
   for (const Sizes s : test_sizes(random_)) {
     const Floats x = normal(s.m * s.in), w = normal(s.out * s.in), bias = normal(s.out);
@@ -250,7 +284,7 @@ TEST_P(Bf16Gemms, RowsIgnoreTheirBatchAndTheThreads) {
 TEST_P(Bf16Gemms, PackedWeightsActAsTheirRoundedValues) {
   for (const int64_t m : {1, 2, 3, 4, 5, 8, 17, 50, 130}) {
     for (const DType dtype : {DType::nf4, DType::mxfp4}) {
-      const Sizes s{m, between(49, 150), block_size(dtype) * between(1, m < 50 ? 5 : 45)};
+      const Sizes s{m, between(49, 200), block_size(dtype) * between(1, m < 50 ? 5 : 45)};
       const auto [bytes, values] =
           (dtype == DType::nf4 ? random_blocks<Nf4> : random_blocks<Mxfp4>)(s.out * s.in, random_);
       Floats weights = rounded(values);

@@ -54,6 +54,34 @@ TEST(FuseLinears, JoinsQueriesKeysAndValuesOnceInEachPassThatComputesThem) {
   }
 }
 
+TEST(FuseEpilogues, AddsResidualsAndGradientsAsTheProductsWrite) {
+  const ModelDefinition model = three_layers_of_experts();
+  Stage stage = compile_training(objective_of(training_graph(model, SftLoss())), model,
+                                 Partition(model), 0, Recompute::none)
+                    .stages[0];
+  const int64_t adds = occurrences(stage, "add");
+  EXPECT_TRUE(fuse_epilogues(stage));
+  EXPECT_EQ(occurrences(stage, "linear_add"), 3);
+  // In each layer, those of two of q, k and v, and the router's.
+  EXPECT_EQ(occurrences(stage, "linear_input_grad_add"), 9);
+  EXPECT_EQ(occurrences(stage, "add"), adds - 12);
+  EXPECT_EQ(stage.ends.back(), stage.graph.nodes().size());
+  EXPECT_FALSE(fuse_epilogues(stage));
+}
+
+TEST(FuseEpilogues, LeavesAProductThatIsReadTwiceOrComesBeforeItsAddend) {
+  Stage stage;
+  Graph& graph = stage.graph;
+  const Value x = graph.add(ops::Input("x", {DType::f32, {4, 4}}));
+  const Value shown = graph.results()["shown"] = graph.add(ops::Linear(), {x, x});
+  graph.add(ops::Add(), {x, shown});
+  const Value doubled = graph.add(ops::Linear(), {x, x});
+  graph.add(ops::Add(), {doubled, doubled});
+  const Value early = graph.add(ops::Linear(), {x, x});
+  graph.add(ops::Add(), {early, graph.add(ops::Scale(2), {x})});
+  EXPECT_FALSE(fuse_epilogues(stage));
+}
+
 TEST(FuseRowOps, WritesTurnedKeysStraightToTheCache) {
   const ModelDefinition model = three_layers_of_experts();
   Stage stage = compile_decoding(sampling_graph(model), Partition(model), 0).stages[0];

@@ -23,6 +23,7 @@ Kernels with_bf16_gemms() {
     kSetFor(w).linears(x, m, {&only, 1});
   };
   set.linears = [](const float* x, int64_t m, std::span<const Projection> projections) {
+    if (projections.size() == 1) return kSetFor(projections[0].w).linears(x, m, projections);
     for (const Kernels* own : {&kRounded, &kExact}) {
       std::vector<Projection> some;
       for (const Projection& each : projections) {
@@ -33,6 +34,10 @@ Kernels with_bf16_gemms() {
   };
   set.linear_input_grad = [](const float* dy, int64_t m, const Matrix& w, float* dx) {
     kSetFor(w).linear_input_grad(dy, m, w, dx);
+  };
+  set.linear_input_grad_add = [](const float* dy, int64_t m, const Matrix& w, const float* addend,
+                                 float* dx) {
+    kSetFor(w).linear_input_grad_add(dy, m, w, addend, dx);
   };
   set.linear_weight_grad = kRounded.linear_weight_grad;
   set.sparse.grouped_linear = [](const float* x, std::span<const int32_t> offsets, const Matrix& w,

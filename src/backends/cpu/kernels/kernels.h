@@ -31,11 +31,12 @@ struct Matrix {
   int64_t columns = 0;
 };
 
-// y[m, out] = x[m, in] * w^T + bias, for some x. `bias` may be null.
+// y[m, out] = x[m, in] * w^T + bias + addend[m, out], for some x. The last two may be null.
 struct Projection {
   Matrix w;
   const float* bias = nullptr;
   float* y = nullptr;
+  const float* addend = nullptr;
 };
 
 // Query head h reads key head h / (heads / kv_heads).
@@ -110,6 +111,9 @@ struct Kernels {
   void (*linears)(const float* x, int64_t m, std::span<const Projection> projections);
   // dx[m, in] = dy[m, out] * w.
   void (*linear_input_grad)(const float* dy, int64_t m, const Matrix& w, float* dx);
+  // The bits of that and then of `add`, with addend[m, in].
+  void (*linear_input_grad_add)(const float* dy, int64_t m, const Matrix& w, const float* addend,
+                                float* dx);
   // dw[out, in] += dy[m, out]^T * x[m, in].
   void (*linear_weight_grad)(const float* dy, const float* x, int64_t m, int64_t out, int64_t in,
                              float* dw);

@@ -6,7 +6,9 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
+#include <vector>
 
 namespace treadle::cpu {
 
@@ -38,6 +40,43 @@ void parallel_for(int64_t count, int64_t cost, const Body& body) {
   const int64_t parts = std::min(count, threads_for(cost));
   parallel_tasks(parts, cost, [&](int64_t i) {
     body(part_begin(count, parts, i), part_begin(count, parts, i + 1));
+  });
+}
+
+struct Span {
+  int64_t begin = 0;
+  int64_t length = 0;
+
+  int64_t end() const { return begin + length; }
+};
+
+// Items [0, count), fewer than 2^32, in an even part for each thread. A thread takes its own in
+// order, and then steals the later half of the most that another has left.
+class WorkStealer {
+ public:
+  WorkStealer(int64_t count, int64_t threads);
+
+  // From 1 to `most` items, or none at the end.
+  Span take(int64_t thread, int64_t most);
+
+ private:
+  struct alignas(64) Part {
+    std::atomic<uint64_t> bounds;  // Its beginning in the low half, and its end in the high one.
+  };
+
+  bool steal_for(Part& thief);
+
+  std::vector<Part> parts_;
+};
+
+// Calls body(take) on each thread, where take(most) is WorkStealer's. For work that is fastest in
+// order, on cores that differ in speed.
+template <class Body>
+void parallel_stealing(int64_t count, int64_t cost, const Body& body) {
+  const int64_t threads = std::min(count, threads_for(cost));
+  WorkStealer items(count, threads);
+  parallel_tasks(threads, cost, [&](int64_t thread) {
+    body([&](int64_t most) { return items.take(thread, most); });
   });
 }
 

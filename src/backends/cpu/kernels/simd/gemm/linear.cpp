@@ -5,6 +5,8 @@
 // stream past, each element broadcast; a strip of y^T is then transposed back. Where rows are so
 // long that the block would not fit, a strip takes it a slice of the columns at a time.
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "backends/cpu/kernels/parallel.h"
 #include "backends/cpu/kernels/scratch.h"
@@ -21,8 +23,9 @@ namespace {
 
 // Enough to make reading and converting a weight a small part of its use.
 constexpr int64_t kBlockTokens = 192;
-// The rows of w that use a slice of the block before the next one replaces it in cache.
-constexpr int64_t kSlicedStrip = 4 * kStrip;
+// With many tokens: the rows of w that use a slice of the block before the next one replaces it in
+// cache, and the length of a run in y.
+constexpr int64_t kTallStrip = 4 * kStrip;
 constexpr int64_t kSliceUnit = 64;  // Whole blocks of any dtype, and whole steps of any tile.
 // Threads share out the rows of w in pieces of so many.
 constexpr int64_t kPieceRows = kLanes;
@@ -55,11 +58,7 @@ class TokenBlock {
   }
 
   Input words_of(int64_t first, int64_t count, Scratch& scratch) const {
-    if (kOperandDType == DType::f32) return x_.from_row(first);
-    const int64_t stride = odd_lines(words_for(in_));
-    float* const words = scratch.reserve(count * stride);
-    for (int64_t i = 0; i < count; ++i) read_words(x_.row(first + i), in_, words + i * stride);
-    return {words, stride};
+    return rows_as_words(x_.from_row(first), count, in_, scratch);
   }
 
   void pack() {
@@ -128,76 +127,109 @@ int64_t slice_width(int64_t tokens, int64_t in) {
   return round_up(ceil_div(in, std::max<int64_t>(slices, 1)), kSliceUnit);
 }
 
-// sums[rows, stride] = w[rows] * x^T, for as many tokens as the stride holds.
-void multiply_strip(const Matrix& w, Span rows, TokenBlock& x, Output sums) {
+// sums[w.rows, stride] = w * x^T, for as many tokens as the stride holds.
+void multiply_strip(const Matrix& w, TokenBlock& x, Output sums) {
   const int64_t in = w.columns, width = slice_width(sums.stride, in);
   int64_t column = 0;
   do {
     const Span columns{column, std::min(width, in - column)};
     column += width;
-    for (int64_t i = 0; i < rows.length; i += kTileRows) {
-      Span next_rows{rows.begin + i + kTileRows, kTileRows}, next_columns = columns;
-      if (i + kTileRows >= rows.length) {
-        if (column < in) next_rows.begin = rows.begin;
+    for (int64_t i = 0; i < w.rows; i += kTileRows) {
+      Span next_rows{i + kTileRows, kTileRows}, next_columns = columns;
+      if (i + kTileRows >= w.rows) {
+        if (column < in) next_rows.begin = 0;
         next_columns = {column < in ? column : 0, width};
       }
-      multiply_rows(w, {rows.begin + i, std::min(kTileRows, rows.length - i)}, columns, x,
-                    sums.from_row(i),
+      multiply_rows(w, {i, std::min(kTileRows, w.rows - i)}, columns, x, sums.from_row(i),
                     {w.data, w.dtype, in, next_rows, next_columns, ceil_div(sums.stride, kPanel)});
     }
   } while (column < in);
 }
 
-// All of y = x * w^T + bias for the first `tokens` tokens, where w is a strip.
-void linear_strip(TokenBlock& x, int64_t tokens, const Matrix& w, const float* bias, Output y) {
-  const int64_t stride = round_up(tokens, kLanes), whole = w.rows / kLanes * kLanes;
+// Where the sums of a strip go, and what is added to them on the way.
+struct Epilogue {
+  Output y;
+  const float* bias;
+  const float* addend;  // Laid out like y.
+
+  Epilogue from(int64_t token, int64_t row) const {
+    const int64_t at = token * y.stride + row;
+    return {{y.data + at, y.stride}, bias ? bias + row : nullptr, addend ? addend + at : nullptr};
+  }
+  void write(int64_t token, int64_t row, Vec sums, int64_t count) const {
+    if (bias) sums += load(bias + row, count);
+    if (addend) sums += load(addend + token * y.stride + row, count);
+    store(y.row(token) + row, sums, count);
+  }
+};
+
+// A few tokens at a time, so that y is written in long runs.
+void linear_strip(TokenBlock& x, int64_t tokens, const Matrix& w, const Epilogue out) {
+  const int64_t stride = round_up(tokens, kLanes);
   thread_local Scratch scratch;
-  float* const sums = scratch.reserve(w.rows * stride);
-  multiply_strip(w, {0, w.rows}, x, {sums, stride});
-  for (int64_t i = 0; bias != nullptr && i < w.rows; ++i) {
-    for (float* at = sums + i * stride; at < sums + (i + 1) * stride; at += kLanes)
-      store(at, load(at) + bias[i]);
-  }
-  transpose([&](int64_t i) { return sums + i * stride; }, whole, tokens, y.data, y.stride);
-  for (int64_t i = whole; i < w.rows; ++i) {
-    for (int64_t t = 0; t < tokens; ++t) y.row(t)[i] = sums[i * stride + t];
-  }
-}
-
-// Columns [begin, end) of y, for one block of tokens.
-void linear_block(TokenBlock& x, const Matrix& w, int64_t begin, int64_t end, const float* bias,
-                  Output y) {
-  const int64_t height = slice_width(x.tokens(), w.columns) < w.columns ? kSlicedStrip : kStrip;
-  for (int64_t first = begin; first < end; first += height) {
-    const Matrix strip = row_block(w, first, std::min(height, end - first));
-    const float* const own_bias = bias == nullptr ? nullptr : bias + first;
-    const Output own{y.data + first, y.stride};
-    const int64_t narrow = strip.rows % kLanes == 0 ? x.narrow_tokens() : 0;
-    const int64_t tiled = x.tokens() - narrow;
-    if (tiled > 0) linear_strip(x, tiled, strip, own_bias, own);
-    if constexpr (kMaxNarrowTokens > 0) {
-      if (narrow > 0) linear_narrow(x.narrow_words(), narrow, strip, own_bias, own.from_row(tiled));
-    }
+  float* const sums = scratch.reserve(round_up(w.rows, kLanes) * stride);
+  multiply_strip(w, x, {sums, stride});
+  for (int64_t token = 0; token < tokens; token += kColumnsAtOnce) {
+    for_each_vector(0, w.rows, [&](int64_t row, auto count) {
+      Vec columns[kColumnsAtOnce];
+      load_columns([=](int i) { return sums + (row + i) * stride + token; }, columns);
+      TREADLE_UNROLL
+      for (int64_t t = 0; t < kColumnsAtOnce; ++t) {
+        if (token + t < tokens) out.write(token + t, row, columns[t], count);
+      }
+    });
   }
 }
 
-// The rows of all the matrices are shared out as one list. A y_stride of 0 means dense outputs.
+// The tokens that are left for the narrow kernel.
+void narrow_strip(TokenBlock& x, const Matrix& w, const Epilogue& out) {
+  if constexpr (kMaxNarrowTokens > 0) linear_narrow(x.narrow_words(), x.narrow_tokens(), w, out.y);
+  for (int64_t token = 0; (out.bias || out.addend) && token < x.narrow_tokens(); ++token) {
+    for (int64_t row = 0; row < w.rows; row += kLanes)
+      out.write(token, row, load(out.y.row(token) + row), kLanes);
+  }
+}
+
+void project_strip(TokenBlock& x, const Matrix& w, const Epilogue& out) {
+  const int64_t tiled = x.tokens() - (w.rows % kLanes == 0 ? x.narrow_tokens() : 0);
+  if (tiled > 0) linear_strip(x, tiled, w, out);
+  if (tiled < x.tokens()) narrow_strip(x, w, out.from(tiled, 0));
+}
+
+// The rows of all the matrices, for each block of tokens in turn, are shared out as one list. A
+// y_stride of 0 means dense outputs.
 void project(Input x, int64_t m, std::span<const Projection> projections, int64_t y_stride) {
   const int64_t in = projections[0].w.columns, panels = ceil_div(m, kPanel);
   const int64_t blocks = ceil_div(panels, kBlockTokens / kPanel);
+  const auto first_token = [&](int64_t block) {
+    return std::min(part_begin(panels, blocks, block) * kPanel, m);
+  };
+  const auto pieces_of = [](const Projection& each) { return ceil_div(each.w.rows, kPieceRows); };
   int64_t pieces = 0;
-  for (const Projection& each : projections) pieces += ceil_div(each.w.rows, kPieceRows);
+  for (const Projection& each : projections) pieces += pieces_of(each);
   const int64_t cost = ceil_div(m, kLanes) * pieces * kPieceRows * in;
-  parallel_blocks(blocks, pieces, cost, [&](int64_t block, int64_t begin, int64_t end) {
-    const int64_t first = part_begin(panels, blocks, block) * kPanel;
-    const int64_t last = std::min(part_begin(panels, blocks, block + 1) * kPanel, m);
-    TokenBlock tokens(x.from_row(first), last - first, in);
-    for (const auto& [w, bias, y] : projections) {
-      const Output all{y, y_stride == 0 ? w.rows : y_stride};
-      linear_block(tokens, w, std::max<int64_t>(begin, 0) * kPieceRows,
-                   std::min(end * kPieceRows, w.rows), bias, all.from_row(first));
-      begin -= ceil_div(w.rows, kPieceRows);
-      end -= ceil_div(w.rows, kPieceRows);
+  const int64_t strip_pieces = (m <= kMaxNarrowTokens ? kNarrowStrip
+                                : m <= kPanel         ? kStrip
+                                                      : kTallStrip) /
+                               kPieceRows;
+  parallel_stealing(blocks * pieces, cost, [&](const auto& take) {
+    std::optional<TokenBlock> tokens;
+    int64_t current = -1;
+    for (Span taken; (taken = take(strip_pieces)).length > 0;) {
+      for (int64_t next = taken.begin; next < taken.end();) {
+        const int64_t block = next / pieces, first = first_token(block);
+        if (std::exchange(current, block) != block)
+          tokens.emplace(x.from_row(first), first_token(block + 1) - first, in);
+        const Projection* own = projections.data();
+        int64_t piece = next % pieces;
+        while (piece >= pieces_of(*own)) piece -= pieces_of(*own++);
+        const int64_t row = piece * kPieceRows;
+        const int64_t rows = std::min((taken.end() - next) * kPieceRows, own->w.rows - row);
+        const Epilogue all{
+            {own->y, y_stride == 0 ? own->w.rows : y_stride}, own->bias, own->addend};
+        project_strip(*tokens, row_block(own->w, row, rows), all.from(first, row));
+        next += ceil_div(rows, kPieceRows);
+      }
     }
   });
 }

@@ -28,6 +28,7 @@ struct Gemm {
   int64_t b_stride = 0;
   Output c;
   bool adds_to_c = false;
+  const float* addend = nullptr;  // Laid out like c, and added last.
 
   bool has_few_rows() const {
     return kWordDepth == 1 && !a_is_transposed && rows <= 4 && !is_packed(b.dtype);
@@ -83,14 +84,10 @@ struct Strip {
 };
 
 Strip strip_of_rows(const Gemm& g, Span rows, Span depth) {
-  const float* const a = g.a + rows.begin * g.a_stride + depth.begin;
-  if (kOperandDType == DType::f32) return {a, g.a_stride};
   thread_local Scratch scratch;
-  const int64_t stride = odd_lines(words_for(depth.length));
-  float* const packed = scratch.reserve(kStrip * stride);
-  for (int64_t i = 0; i < rows.length; ++i)
-    read_words(a + i * g.a_stride, depth.length, packed + i * stride);
-  return {packed, stride};
+  const Input words = rows_as_words({g.a + rows.begin * g.a_stride + depth.begin, g.a_stride},
+                                    rows.length, depth.length, scratch);
+  return {words.data, words.stride};
 }
 
 // Tiles of [words, kTileRows], one after another. AMX reads rows, so for it they are transposed.
@@ -138,6 +135,18 @@ void multiply_edge(Product product, int64_t rows, int64_t columns) {
   }
 }
 
+// Once the depth is done, while these rows of c are still in cache.
+void add_addend(const Gemm& g, Span rows, Span columns, Span depth) {
+  if (g.addend == nullptr || depth.end() < g.b.rows) return;
+  for (int64_t i = rows.begin; i < rows.end(); ++i) {
+    const float* const from = g.addend + i * g.c.stride;
+    float* const to = g.c.row(i);
+    for_each_vector(columns.begin, columns.end(), [=](int64_t j, auto count) {
+      store(to + j, load(to + j, count) + load(from + j, count), count);
+    });
+  }
+}
+
 void multiply_strip(const Gemm& g, Span rows, Span columns, Span depth, const float* panels,
                     Lookahead next_a, Lookahead& next_b) {
   const Strip a = (g.a_is_transposed ? strip_of_columns : strip_of_rows)(g, rows, depth);
@@ -162,6 +171,7 @@ void multiply_strip(const Gemm& g, Span rows, Span columns, Span depth, const fl
         multiply_edge(product, height, width);
       }
     }
+    add_addend(g, {rows.begin + i, height}, columns, depth);
   }
 }
 
@@ -212,6 +222,7 @@ void multiply_few_rows(const Gemm& g, Span rows, Span columns, Span depth) {
       store(to + j, adds ? load(to + j, count) + load(from + j) : load(from + j), count);
     });
   }
+  add_addend(g, rows, columns, depth);
 }
 
 void multiply_block(const Gemm& g, Span rows, Span columns) {
@@ -283,6 +294,18 @@ void strided_linear_weight_grad(Input dy, Input x, int64_t m, int64_t out, int64
 
 void linear_input_grad(const float* dy, int64_t m, const Matrix& w, float* dx) {
   strided_linear_input_grad({dy, w.rows}, m, w, {dx, w.columns});
+}
+
+void linear_input_grad_add(const float* dy, int64_t m, const Matrix& w, const float* addend,
+                           float* dx) {
+  if (w.rows == 0) std::copy_n(addend, m * w.columns, dx);
+  run({.a = dy,
+       .a_stride = w.rows,
+       .rows = m,
+       .b = w,
+       .b_stride = w.columns,
+       .c = {dx, w.columns},
+       .addend = addend});
 }
 
 void linear_weight_grad(const float* dy, const float* x, int64_t m, int64_t out, int64_t in,

@@ -29,20 +29,34 @@ template <class Element, int kTokens>
 }
 
 template <class Element, int kTokens, int kGroups>
-void multiply_rows(Input x, const Element* w, int64_t in, const float* bias, Output y) {
+void multiply_rows(Input x, const Element* w, int64_t in, Output y) {
   constexpr int64_t kRows = kGroups * kLanes, kBytes = kColumnsAtOnce * sizeof(float);
   constexpr int64_t kStep = kBytes / sizeof(Element);
   Vec sums[kGroups][kTokens] = {}, columns[kColumnsAtOnce];
   // The next rows are fetched in several streams, which memory serves faster than one.
-  const uintptr_t ahead = address_of(w + kRows * in);
-  const int64_t stream_bytes = kRows * in * sizeof(Element) / kStreams;
+  [[maybe_unused]] const uintptr_t ahead = address_of(w + kRows * in);
+  [[maybe_unused]] const int64_t stream_bytes = kRows * in * sizeof(Element) / kStreams;
   int64_t k = 0, fetched = 0;
   for (; k + kStep <= in; k += kStep) {
     TREADLE_UNROLL
     for (int64_t g = 0; g < kGroups; ++g) {
       TREADLE_UNROLL
       for (int64_t line = 0; line < kLanes * kBytes / kLineBytes; ++line, ++fetched) {
-        prefetch(ahead + fetched % kStreams * stream_bytes + fetched / kStreams * kLineBytes);
+#if PF == 1
+        prefetch(ahead + fetched * kLineBytes);
+#elif PF == 2
+        __builtin_prefetch((const char*)(w + k + line * in) + 128, 0, 3);
+#elif PF == 3
+        if (line % 4 == 0) prefetch(ahead + fetched * kLineBytes);
+#elif PF == 4
+        __builtin_prefetch((const char*)(w + k + line * in) +
+                               (k + 3 * kStep <= in ? 128 : 15 * in * sizeof(Element) + 128),
+                           0, 3);
+#elif PF == 5
+        __builtin_prefetch((const char*)(w + k + (16 + line) * in), 0, 2);
+#elif PF == 6
+        __builtin_prefetch((const char*)(ahead + fetched * kLineBytes), 0, 3);
+#endif
       }
       load_columns([=](int i) { return w + k + (g * kLanes + i) * in; }, columns);
       add_columns<Element>(columns, x, k / kWordDepth, kStep / kWordDepth, sums[g]);
@@ -56,26 +70,25 @@ void multiply_rows(Input x, const Element* w, int64_t in, const float* bias, Out
                       (in - k) * sizeof(Element), last);
     add_columns<Element>(last, x, k / kWordDepth, words_for(in - k), sums[g]);
   }
-  store_sums(sums, bias, y);
+  store_sums(sums, y);
 }
 
 template <class Element>
-void multiply_all(Input x, int64_t m, const Matrix& w, const float* bias, Output y) {
+void multiply_all(Input x, int64_t m, const Matrix& w, Output y) {
   with_constant<kMaxNarrowTokens>(m, [&](auto tokens) {
     constexpr int kGroups = kLanes == 4 ? 3 : 1;
-    for_each_row_group<kGroups>(
-        w, bias, y, [&](auto groups, const Matrix& rows, const float* own_bias, Output own) {
-          multiply_rows<Element, decltype(tokens)::value, decltype(groups)::value>(
-              x, static_cast<const Element*>(rows.data), w.columns, own_bias, own);
-        });
+    for_each_row_group<kGroups>(w, y, [&](auto groups, const Matrix& rows, Output own) {
+      multiply_rows<Element, decltype(tokens)::value, decltype(groups)::value>(
+          x, static_cast<const Element*>(rows.data), w.columns, own);
+    });
   });
 }
 
 }  // namespace
 
-void linear_narrow(Input x, int64_t m, const Matrix& w, const float* bias, Output y) {
-  if (is_packed(w.dtype)) return linear_narrow_packed(x, m, w, bias, y);
-  (w.dtype == DType::bf16 ? multiply_all<uint16_t> : multiply_all<Operand>)(x, m, w, bias, y);
+void linear_narrow(Input x, int64_t m, const Matrix& w, Output y) {
+  if (is_packed(w.dtype)) return linear_narrow_packed(x, m, w, y);
+  (w.dtype == DType::bf16 ? multiply_all<uint16_t> : multiply_all<Operand>)(x, m, w, y);
 }
 
 TREADLE_SET_END

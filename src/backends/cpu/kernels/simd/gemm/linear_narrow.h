@@ -16,22 +16,23 @@ constexpr int64_t kMaxNarrowTokens = 0;
 #else
 constexpr int64_t kMaxNarrowTokens = kLanes / 2;
 #endif
+// The rows of w that it likes to get at a time.
+constexpr int64_t kNarrowGroups = kLanes == 16 ? 4 : 3, kNarrowStrip = kNarrowGroups * kLanes;
 
 // Bit for bit as the tile kernel would, for 1 to kMaxNarrowTokens rows of words in x, and whole
 // vectors of rows in w.
-void linear_narrow(Input x, int64_t m, const Matrix& w, const float* bias, Output y);
+void linear_narrow(Input x, int64_t m, const Matrix& w, Output y);
 // Its case for packed weights.
-void linear_narrow_packed(Input x, int64_t m, const Matrix& w, const float* bias, Output y);
+void linear_narrow_packed(Input x, int64_t m, const Matrix& w, Output y);
 
 // The latency of one chain of sums would bound the speed, so up to kGroups vectors of rows take
-// turns. Calls body(vectors as a constant, those rows of w, their bias, their columns of y).
+// turns. Calls body(vectors as a constant, those rows of w, their columns of y).
 template <int kGroups, class Body>
-void for_each_row_group(const Matrix& w, const float* bias, Output y, const Body& body) {
+void for_each_row_group(const Matrix& w, Output y, const Body& body) {
   int64_t row = 0;
   const auto cover = [&](auto groups) {
     for (const int64_t rows = groups() * kLanes; row + rows <= w.rows; row += rows) {
-      body(groups, row_block(w, row, rows), bias == nullptr ? nullptr : bias + row,
-           Output{y.data + row, y.stride});
+      body(groups, row_block(w, row, rows), Output{y.data + row, y.stride});
     }
   };
   cover(std::integral_constant<int, kGroups>());
@@ -50,11 +51,8 @@ template <int kTokens>
 #endif
 
 template <int kGroups, int kTokens>
-[[gnu::always_inline]] inline void store_sums(Vec (&sums)[kGroups][kTokens], const float* bias,
-                                              Output y) {
-  for_each_sum(sums, [&](int64_t g, int t, Vec sum) {
-    store(y.row(t) + g * kLanes, bias == nullptr ? sum : sum + load(bias + g * kLanes));
-  });
+[[gnu::always_inline]] inline void store_sums(Vec (&sums)[kGroups][kTokens], Output y) {
+  for_each_sum(sums, [&](int64_t g, int t, Vec sum) { store(y.row(t) + g * kLanes, sum); });
 }
 
 TREADLE_SET_END

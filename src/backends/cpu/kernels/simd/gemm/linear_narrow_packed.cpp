@@ -12,66 +12,91 @@ namespace {
 
 __m512i integers(Vec v) { return reinterpret_cast<__m512i>(v); }
 
-// The low and the high bytes of the 16 values that a block's codes stand for, with its scale and
-// in bf16. A byte shuffle looks up in each quarter of a vector by itself, so each has a row's.
-struct Tables {
-  __m512i low, high;
+// One block of each of four rows, which have a quarter of a vector each.
+template <class Format>
+struct FourBlocks {
+  static constexpr int64_t kRuns = block_size(Format::kDType) / kRun;
+
+  __m512i tables[2];  // For each row, the 16 values that its codes stand for, scaled and in bf16.
+  Bits codes[kRuns];
+
+  [[gnu::always_inline]] void read(const uint8_t* block, int64_t stride) {
+    const Vec values = load(Format::kValues.data());
+    __m512i pairs[2];
+    TREADLE_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const uint8_t *const first = block + 2 * i * stride, *const second = first + stride;
+      const Vec scaled[] = {values * Format::scale(first), values * Format::scale(second)};
+      tables[i] = integers(words_along(scaled));
+      if constexpr (kRuns == 2) {
+        pairs[i] = _mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(codes_of(first)),
+                                            codes_of(second), 1);
+      }
+    }
+    if constexpr (kRuns == 2) {
+      codes[0] =
+          reinterpret_cast<Bits>(_mm512_maskz_shuffle_i32x4(0xffff, pairs[0], pairs[1], 0x88));
+      codes[1] =
+          reinterpret_cast<Bits>(_mm512_maskz_shuffle_i32x4(0xffff, pairs[0], pairs[1], 0xdd));
+    } else {
+      codes[0] = to_bits(
+          load_quads([=](int row) { return block + Format::kScaleBytes + row / 4 * stride; }, 0));
+    }
+  }
+
+  // In each quarter, the words of that row's 16 elements from 16 * part on.
+  [[gnu::always_inline]] void look_up(int64_t part, Vec& first, Vec& last) const {
+    const Bits rows = Bits{0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3} * 0x10101010;
+    const auto places =
+        reinterpret_cast<__m512i>((codes[part / 2] >> part % 2 * 4 & 0x0f0f0f0f) | rows);
+    first = reinterpret_cast<Vec>(
+        _mm512_permutex2var_epi16(tables[0], _mm512_unpacklo_epi8(places, places), tables[1]));
+    last = reinterpret_cast<Vec>(
+        _mm512_permutex2var_epi16(tables[0], _mm512_unpackhi_epi8(places, places), tables[1]));
+  }
+
+ private:
+  static __m256i codes_of(const uint8_t* block) {
+    return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(block + Format::kScaleBytes));
+  }
 };
 
-template <class Format>
-[[gnu::always_inline]] inline Tables tables_of(const uint8_t* block, int64_t stride) {
-  const auto scales = [&](int first) {
-    return _mm512_mask_blend_ps(0xff00, broadcast(Format::scale(block + first * stride)),
-                                broadcast(Format::scale(block + (first + 1) * stride)));
-  };
-  const __m512i sorting = _mm512_set4_epi32(0x0f0d0b09, 0x07050301, 0x0e0c0a08, 0x06040200);
-  const auto eight = [&](int first) {
-    const Vec values =
-        _mm512_maskz_broadcast_f32x8(0xffff, _mm256_loadu_ps(&Format::kValues[first]));
-    const Vec scaled[] = {values * scales(0), values * scales(2)};
-    return _mm512_shuffle_epi8(integers(words_along(scaled)), sorting);
-  };
-  return {_mm512_maskz_unpacklo_epi64(0xff, eight(0), eight(8)),
-          _mm512_maskz_unpackhi_epi64(0xff, eight(0), eight(8))};
-}
-
-// Adds the columns of one block of each row.
-template <class Format, int kGroups, int kTokens>
-[[gnu::always_inline]] inline void add_block(const uint8_t* block, int64_t row_bytes, Input x,
-                                             Vec (&sums)[kGroups][kTokens]) {
-  constexpr int64_t kRuns = block_size(Format::kDType) / kRun;
-  Tables tables[kGroups][4];
-  Vec codes[kRuns][kGroups][4];
-  TREADLE_PRAGMA(GCC unroll 1)
-  for (int64_t i = 0; i < int64_t{4} * kGroups; ++i) {
-    const uint8_t* const first = block + (i / 4 * kLanes + i % 4) * row_bytes;
-    tables[i / 4][i % 4] = tables_of<Format>(first, 4 * row_bytes);
-    TREADLE_UNROLL
-    for (int64_t run = 0; run < kRuns; ++run) {
-      const uint8_t* const own = first + Format::kScaleBytes + run * kRunBytes;
-      codes[run][i / 4][i % 4] = load_quads([=](int row) { return own + row * row_bytes; }, 0);
-    }
-  }
-  TREADLE_PRAGMA(GCC unroll 1)
-  for (int64_t half = 0; half < 2 * kRuns; ++half) {
-    TREADLE_UNROLL
-    for (int64_t g = 0; g < kGroups; ++g) {
-      Vec words[2][4], columns[8];
+// The next blocks are read between the products of these, whose chains leave time for that.
+template <class Format, int kTokens, int kGroups>
+void multiply_rows(Input x, const Matrix& w, Output y) {
+  constexpr int64_t kBytes = dtype_bytes(Format::kDType), kParts = block_size(Format::kDType) / 16;
+  const int64_t row_bytes = byte_size(Format::kDType, w.columns);
+  const auto* const rows = static_cast<const uint8_t*>(w.data);
+  uintptr_t ahead = address_of(rows) + kGroups * kLanes * row_bytes;
+  FourBlocks<Format> buffers[2][kGroups][4];
+  auto *now = buffers[0], *next = buffers[1];
+  for (int64_t i = 0; row_bytes > 0 && i < int64_t{4} * kGroups; ++i)
+    now[i / 4][i % 4].read(rows + (i / 4 * kLanes + i % 4) * row_bytes, 4 * row_bytes);
+  Vec sums[kGroups][kTokens] = {};
+  for (int64_t at = 0, k = 0; at < row_bytes; at += kBytes, std::swap(now, next)) {
+    const uint8_t* const coming = rows + std::min(at + kBytes, row_bytes - kBytes);
+    TREADLE_PRAGMA(GCC unroll 1)
+    for (int64_t part = 0; part < kParts; ++part, k += 8) {
       TREADLE_UNROLL
-      for (int q = 0; q < 4; ++q) {
-        const __m512i own =
-            integers(from_bits(to_bits(codes[half / 2][g][q]) >> half % 2 * 4 & 0x0f0f0f0f));
-        const __m512i low = _mm512_shuffle_epi8(tables[g][q].low, own);
-        const __m512i high = _mm512_shuffle_epi8(tables[g][q].high, own);
-        words[0][q] = reinterpret_cast<Vec>(_mm512_unpacklo_epi8(low, high));
-        words[1][q] = reinterpret_cast<Vec>(_mm512_unpackhi_epi8(low, high));
+      for (int64_t g = 0; g < kGroups; ++g) {
+        TREADLE_UNROLL
+        for (int64_t i = 0; i < 4 / kParts; ++i, ahead += 4 * kBytes) {
+          const int64_t q = part * 4 / kParts + i;
+          next[g][q].read(coming + (g * kLanes + q) * row_bytes, 4 * row_bytes);
+          TREADLE_UNROLL
+          for (int64_t line = 0; line < 4 * kBytes; line += kLineBytes) prefetch(ahead + line);
+        }
+        Vec first[4], last[4], columns[8];
+        TREADLE_UNROLL
+        for (int q = 0; q < 4; ++q) now[g][q].look_up(part, first[q], last[q]);
+        transpose_quads(first[0], first[1], first[2], first[3], columns);
+        transpose_quads(last[0], last[1], last[2], last[3], columns + 4);
+        TREADLE_UNROLL
+        for (int64_t j = 0; j < 8; ++j) add_column(columns[j], x, k + j, sums[g]);
       }
-      transpose_quads(words[0][0], words[0][1], words[0][2], words[0][3], columns);
-      transpose_quads(words[1][0], words[1][1], words[1][2], words[1][3], columns + 4);
-      TREADLE_UNROLL
-      for (int64_t j = 0; j < 8; ++j) add_column(columns[j], x, 8 * half + j, sums[g]);
     }
   }
+  store_sums(sums, y);
 }
 
 #else
@@ -117,10 +142,8 @@ template <class Format, int kGroups, int kTokens>
   }
 }
 
-#endif
-
 template <class Format, int kTokens, int kGroups>
-void multiply_rows(Input x, const Matrix& w, const float* bias, Output y) {
+void multiply_rows(Input x, const Matrix& w, Output y) {
   constexpr int64_t kRows = kGroups * kLanes;
   constexpr int64_t kSize = block_size(Format::kDType), kBytes = dtype_bytes(Format::kDType);
   const int64_t row_bytes = byte_size(Format::kDType, w.columns);
@@ -132,19 +155,21 @@ void multiply_rows(Input x, const Matrix& w, const float* bias, Output y) {
     for (int64_t at = 0; at < kRows * kBytes; at += kLineBytes) prefetch(ahead + at);
     add_block<Format>(block, row_bytes, {x.data + k / kWordDepth, x.stride}, sums);
   }
-  store_sums(sums, bias, y);
+  store_sums(sums, y);
 }
+
+#endif
 
 }  // namespace
 
-void linear_narrow_packed(Input x, int64_t m, const Matrix& w, const float* bias, Output y) {
+void linear_narrow_packed(Input x, int64_t m, const Matrix& w, Output y) {
   with_constant<kMaxNarrowTokens>(m, [&](auto tokens) {
     constexpr int kTokens = tokens();
-    for_each_row_group<kTokens <= 4 ? 3 : 1>(
-        w, bias, y, [&](auto groups, const Matrix& rows, const float* own_bias, Output own) {
+    for_each_row_group<kTokens <= 4 ? kNarrowGroups : 1>(
+        w, y, [&](auto groups, const Matrix& rows, Output own) {
           constexpr int kGroups = groups();
           (w.dtype == DType::nf4 ? multiply_rows<Nf4, kTokens, kGroups>
-                                 : multiply_rows<Mxfp4, kTokens, kGroups>)(x, rows, own_bias, own);
+                                 : multiply_rows<Mxfp4, kTokens, kGroups>)(x, rows, own);
         });
   });
 }

@@ -9,11 +9,6 @@
 
 TREADLE_SET_BEGIN
 
-struct Span {
-  int64_t begin = 0;
-  int64_t length = 0;
-};
-
 // Fetches a rectangle of a matrix into cache a few lines at a time. Its rows are too short and too
 // far apart for the processor to foresee.
 class Lookahead {

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/kernels/parallel.h"
 #include "backends/cpu/kernels/simd/gemm/codes.h"
+#include "backends/cpu/kernels/simd/pack.h"
 #include "backends/cpu/kernels/simd/set.h"
 
 TREADLE_SET_BEGIN
@@ -52,6 +53,14 @@ void read_words(const Matrix& w, int64_t first, int64_t count, float* to) {
   if (w.dtype == DType::mxfp4) return unpack<Mxfp4>(from, count, to);
   if (w.dtype == DType::f32) return convert(static_cast<const float*>(w.data) + first, count, to);
   convert(static_cast<const uint16_t*>(w.data) + first, count, to);
+}
+
+Input rows_as_words(Input x, int64_t rows, int64_t depth, Scratch& scratch) {
+  if (kOperandDType == DType::f32) return x;
+  const int64_t stride = odd_lines(words_for(depth));
+  float* const words = scratch.reserve(rows * stride);
+  for (int64_t i = 0; i < rows; ++i) convert(x.row(i), depth, words + i * stride);
+  return {words, stride};
 }
 
 #if !defined(TREADLE_BF16)

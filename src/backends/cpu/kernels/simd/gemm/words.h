@@ -10,6 +10,8 @@
 
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/kernels/parallel.h"
+#include "backends/cpu/kernels/scratch.h"
+#include "backends/cpu/kernels/simd/gemm/strided_linear.h"
 #include "backends/cpu/kernels/simd/vec.h"
 
 TREADLE_SET_BEGIN
@@ -98,8 +100,7 @@ template <class Element>
 // make whole blocks.
 void read_words(const Matrix& w, int64_t first, int64_t count, float* to);
 
-inline void read_words(const float* x, int64_t count, float* to) {
-  read_words({.data = x}, 0, count, to);
-}
+// The first `depth` columns of so many rows as words: where they lie, or in `scratch`.
+Input rows_as_words(Input x, int64_t rows, int64_t depth, Scratch& scratch);
 
 TREADLE_SET_END
