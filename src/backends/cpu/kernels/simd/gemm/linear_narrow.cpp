@@ -34,29 +34,15 @@ void multiply_rows(Input x, const Element* w, int64_t in, Output y) {
   constexpr int64_t kStep = kBytes / sizeof(Element);
   Vec sums[kGroups][kTokens] = {}, columns[kColumnsAtOnce];
   // The next rows are fetched in several streams, which memory serves faster than one.
-  [[maybe_unused]] const uintptr_t ahead = address_of(w + kRows * in);
-  [[maybe_unused]] const int64_t stream_bytes = kRows * in * sizeof(Element) / kStreams;
+  const uintptr_t ahead = address_of(w + kRows * in);
+  const int64_t stream_bytes = kRows * in * sizeof(Element) / kStreams;
   int64_t k = 0, fetched = 0;
   for (; k + kStep <= in; k += kStep) {
     TREADLE_UNROLL
     for (int64_t g = 0; g < kGroups; ++g) {
       TREADLE_UNROLL
       for (int64_t line = 0; line < kLanes * kBytes / kLineBytes; ++line, ++fetched) {
-#if PF == 1
-        prefetch(ahead + fetched * kLineBytes);
-#elif PF == 2
-        __builtin_prefetch((const char*)(w + k + line * in) + 128, 0, 3);
-#elif PF == 3
-        if (line % 4 == 0) prefetch(ahead + fetched * kLineBytes);
-#elif PF == 4
-        __builtin_prefetch((const char*)(w + k + line * in) +
-                               (k + 3 * kStep <= in ? 128 : 15 * in * sizeof(Element) + 128),
-                           0, 3);
-#elif PF == 5
-        __builtin_prefetch((const char*)(w + k + (16 + line) * in), 0, 2);
-#elif PF == 6
-        __builtin_prefetch((const char*)(ahead + fetched * kLineBytes), 0, 3);
-#endif
+        prefetch(ahead + fetched % kStreams * stream_bytes + fetched / kStreams * kLineBytes);
       }
       load_columns([=](int i) { return w + k + (g * kLanes + i) * in; }, columns);
       add_columns<Element>(columns, x, k / kWordDepth, kStep / kWordDepth, sums[g]);
