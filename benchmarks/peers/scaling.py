@@ -76,10 +76,9 @@ def measure(name: str, size: int) -> list[float]:
 
     before = peak_bytes()
     step, work = CASES[name][1](size)
-    seconds = [limits.seconds_of(step)]
-    while len(seconds) < 4 and sum(seconds) < 10:
-        seconds.append(limits.seconds_of(step))
-    return [work, statistics.median(seconds[1:] or seconds), peak_bytes() - before]
+    step()  # It touches the memory first.
+    seconds = statistics.median(limits.seconds_of(step) for _ in range(3))
+    return [work, seconds, peak_bytes() - before]
 
 
 def print_table() -> None:

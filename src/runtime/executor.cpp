@@ -31,6 +31,7 @@ bool has_kernel(const Node& node) {
 
 const Tensor& Frame::value(Value value) {
   if (values_[value.id].defined()) return values_[value.id];
+  if (parameters_[value.id].defined()) return parameters_[value.id];
   const auto bringing = std::ranges::find_if(in_flight_, [&](const InFlight& collective) {
     return std::ranges::count(collective.node->outputs, value) > 0;
   });
@@ -46,16 +47,20 @@ const Tensor& Frame::value(Value value) {
 Executor::Executor(Graph graph, const Backend& backend, const Bindings& bindings, World world)
     : graph_(std::make_shared<const Graph>(std::move(graph))),
       backend_(&backend),
-      world_(std::move(world)) {
+      world_(std::move(world)),
+      parameters_(graph_->num_values()) {
   constexpr int kResult = -1;
   std::vector<std::vector<int>> users(graph_->num_values());
   for (const Node& node : graph_->nodes()) {
     for (Value input : node.inputs) users[input.id].push_back(static_cast<int>(steps_.size()));
     Step& step = steps_.emplace_back(Step{.node = &node});
     if (const auto* parameter = node.as<ops::Parameter>()) {
-      step.bound = lookup(bindings.parameters, parameter->key, node);
+      OutputSlot slot{tensor_shape(parameter->type), scalar_type(parameter->type.dtype())};
+      give(lookup(bindings.parameters, parameter->key, node), slot, parameter->key);
+      parameters_[node.outputs[0].id] = slot.tensor;
+      step.is_parameter = true;
     } else if (const auto* sink = node.as<ops::Sink>()) {
-      step.bound = lookup(bindings.sinks, sink->key, node);
+      step.sink = lookup(bindings.sinks, sink->key, node);
     } else if (has_kernel(node)) {
       step.kernel = backend.find(node.op->name());
       step.window = node.op->layer_state(graph_->types(node.inputs)).window;
@@ -73,8 +78,7 @@ Executor::Executor(Graph graph, const Backend& backend, const Bindings& bindings
       if (uses.empty() || uses.back() == kResult) continue;
       Step& last_user = steps_[uses.back()];
       last_user.last_uses.push_back(value);
-      if (uses.size() == 1 && last_user.node->as<ops::AccumulateGrad>())
-        slot.sink = last_user.bound;
+      if (uses.size() == 1 && last_user.node->as<ops::AccumulateGrad>()) slot.sink = last_user.sink;
     }
   }
 }
@@ -82,17 +86,15 @@ Executor::Executor(Graph graph, const Backend& backend, const Bindings& bindings
 void Executor::serve(const Step& step, std::span<const Tensor> in, std::span<OutputSlot> out,
                      Frame& frame) const {
   const Node& node = *step.node;
-  if (const auto* source = node.as<ops::Source>()) {
-    give(step.bound.defined() ? step.bound
-                              : to_device(lookup(frame.feed_->inputs, source->key, node), device()),
-         out[0], source->key);
+  if (const auto* input = node.as<ops::Input>()) {
+    give(to_device(lookup(frame.feed_->inputs, input->key, node), device()), out[0], input->key);
   } else if (const auto* accumulate = node.as<ops::AccumulateGrad>()) {
     // A kernel that took the gradient buffer as its accumulator has already added to it.
-    if (!in[0].is_same(step.bound)) step.bound.add_(in[0]);
+    if (!in[0].is_same(step.sink)) step.sink.add_(in[0]);
     if (frame.on_gradient) frame.on_gradient(accumulate->key);
   } else if (node.as<ops::Store>()) {
-    if (in[0].data_ptr() != step.bound.data_ptr())
-      step.bound.copy_(in[0].narrow(0, 0, step.bound.numel()));
+    if (in[0].data_ptr() != step.sink.data_ptr())
+      step.sink.copy_(in[0].narrow(0, 0, step.sink.numel()));
   } else if (const auto* bind = node.as<ops::BindSize>()) {
     frame.sizes_[bind->symbol] = to_host(in[0]).sum().item<int64_t>();
     out[0].tensor = in[0];
@@ -114,7 +116,7 @@ void Executor::run_step(const Step& step, Frame& frame) const {
   if (step.kernel.run) {
     step.kernel({*node.op, *backend_, *arena_, frame.feed_->layout_for(step.window), in, out,
                  frame.layout_caches_[step.window]});
-  } else if (const auto* op = step.bound.defined() ? nullptr : node.as<ops::Collective>()) {
+  } else if (const auto* op = node.as<ops::Collective>()) {
     return frame.in_flight_.push_back({&node, start_collective(*op, in, out, world_, *arena_)});
   } else {
     serve(step, in, out, frame);
@@ -129,6 +131,7 @@ void Executor::run_step(const Step& step, Frame& frame) const {
 Frame Executor::start(const Feed& feed) const {
   Frame frame;
   frame.feed_ = &feed;
+  frame.parameters_ = parameters_;
   frame.sizes_ = feed.sizes;
   frame.values_.resize(graph_->num_values());
   for (const auto& entry : feed.key_tables) {
@@ -142,6 +145,7 @@ void Executor::run_until(Frame& frame, size_t end, const std::atomic<bool>* canc
   for (; frame.next_ < end; ++frame.next_) {
     if (cancel && cancel->load(std::memory_order_relaxed)) throw Cancelled();
     const Step& step = steps_.at(frame.next_);
+    if (step.is_parameter) continue;
     run_step(step, frame);
     for (Value value : step.last_uses) frame.values_[value.id].reset();
   }

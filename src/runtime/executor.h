@@ -33,6 +33,7 @@ class Frame {
   const Tensor& value(Value value);
 
   const Feed* feed_ = nullptr;
+  std::span<const Tensor> parameters_;
   Sizes sizes_;
   std::vector<Tensor> values_;
   std::vector<InFlight> in_flight_;
@@ -66,7 +67,8 @@ class Executor {
   struct Step {
     const Node* node = nullptr;
     Kernel kernel;  // Empty for the ops that the executor serves itself.
-    Tensor bound;   // The parameter or sink.
+    Tensor sink;
+    bool is_parameter = false;
     int64_t window = 0;
     Types types;
     std::vector<OutputSlot> outputs;
@@ -82,6 +84,7 @@ class Executor {
   World world_;
   std::shared_ptr<Arena> arena_ = Arena::shared(device());
   std::vector<Step> steps_;
+  std::vector<Tensor> parameters_;  // By value. They are the same in every frame.
 };
 
 }  // namespace treadle

@@ -203,7 +203,7 @@ class PlacedRoles:
         return self._source.reference_weights(dtype=recipe.model.dtype, seed=recipe.train.seed)
 
     def _load(self, worker: WorkerConnection, weights: Weights) -> messages.Reply:
-        own = numerics(self._actor.model.rank_group)
+        own = numerics(self._actor.model.rank_group, weights.dtype)
         return worker.ask(messages.Load(json.dumps(vars(weights)), own))
 
     def _load_reference(self, worker: WorkerConnection) -> None:

@@ -39,12 +39,11 @@ BUCKET_BYTES = 32 << 20
 _SLOTS = 3
 
 
-def numerics(rank_group: RankGroup) -> str:
+def numerics(rank_group: RankGroup, dtype: str) -> str:
     """Groups of ranks that agree in this choose the same experts from the same weights."""
     from treadle import engine
 
-    sets = (engine.kernels_in_use(), engine.kernels_in_use(dtype="bfloat16"))
-    return f"{'/'.join(sets)} tp={rank_group.settings.tp}"
+    return f"{engine.kernels_in_use(dtype=dtype)} tp={rank_group.settings.tp}"
 
 
 class _Ring:

@@ -39,8 +39,8 @@ class Worker:
                 weights = Weights(**json.loads(request.weights))
                 self._model = DistributedModel(self._rank_group, weights)
                 self._receiver = WeightReceiver(self._model)
-                on_gpu = self._model.device != "cpu"
-                self._record_routing = on_gpu or request.numerics != numerics(self._rank_group)
+                on_gpu, own = self._model.device != "cpu", numerics(self._rank_group, weights.dtype)
+                self._record_routing = on_gpu or request.numerics != own
                 return Reply(devices=self._model.devices)
             case messages.Sample():
                 return self._sample(request)

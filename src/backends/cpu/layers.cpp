@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/cpu/kernels/parallel.h"
 #include "backends/cpu/pointers.h"
 #include "backends/cpu/rows.h"
+#include "base/stream_copy.h"
 #include "ops/attention.h"
 #include "ops/elementwise.h"
 #include "ops/low_rank.h"
@@ -34,14 +36,24 @@ void scatter_add(const KernelCall& c) {
 }
 
 void cache_write(const KernelCall& c) {
+  constexpr size_t kLongRun = 8192;
   const int64_t width = c.in[0].size(1);
   const float* x = floats(c.in[1]);
   float* cache = floats(c.in[0]);
   const auto slots = elements<int32_t>(c.in[2]);
-#pragma omp parallel for if (is_worth_threads(c.in[1]))
-  for (size_t i = 0; i < slots.size(); ++i) {
-    std::copy_n(x + i * width, width, cache + slots[i] * width);
-  }
+  const auto write = [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin, last = begin; first < end; first = last) {
+      while (last < end && slots[last] == slots[first] + (last - first)) ++last;
+      const size_t bytes = (last - first) * width * sizeof(float);
+      // A long run, such as a step's kept activations, would only push other things out of cache.
+      if (bytes >= kLongRun) {
+        stream_copy(cache + slots[first] * width, x + first * width, bytes);
+      } else {
+        std::memcpy(cache + slots[first] * width, x + first * width, bytes);
+      }
+    }
+  };
+  cpu::parallel_for(std::ssize(slots), 2 * c.in[1].numel(), write);
   c.out[0].tensor = c.in[0];
 }
 
