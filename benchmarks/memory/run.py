@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -183,5 +184,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="|".join(CASES), default=CASES)
     for case in [CASES[name] for name in parser.parse_args().cases]:
-        with tempfile.TemporaryDirectory() as scratch:
-            case(Path(scratch))
+        # A process inherits its parent's peak, so no case runs in the parent of another.
+        with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1) as pool:
+            pool.submit(case, Path(scratch)).result()
