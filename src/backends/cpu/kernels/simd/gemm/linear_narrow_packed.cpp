@@ -24,7 +24,7 @@ struct FourBlocks {
     const Vec values = load(Format::kValues.data());
     __m512i pairs[2];
     TREADLE_UNROLL
-    for (int i = 0; i < 2; ++i) {
+    for (int64_t i = 0; i < 2; ++i) {
       const uint8_t *const first = block + 2 * i * stride, *const second = first + stride;
       const Vec scaled[] = {values * Format::scale(first), values * Format::scale(second)};
       tables[i] = integers(words_along(scaled));
