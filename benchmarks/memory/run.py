@@ -144,8 +144,9 @@ def decode_speed(folder: Path) -> None:
 
     for config in (LLAMA_1B, DEEP_1B):
         apart(write_model, config, own := folder / str(config["vocab_size"]))
-        models = [treadle.Source(own, quantize=q).load(dtype="bfloat16") for q in (None, "nf4")]
-        turns = [list(map(speed, models)) for _ in range(6)][1:]
+        sources = [treadle.Source(own, lora={"rank": 16}, quantize=q) for q in (None, "nf4")]
+        models = [source.load(dtype="bfloat16") for source in sources]
+        turns = [list(map(speed, models)) for _ in range(16)][1:]
         print(
             f"decode_speed, vocabulary {own.name}: {statistics.median(b for _, b in turns):.1f} "
             f"tokens/s, {spread([b / a for a, b in turns])} times bf16's"
