@@ -47,7 +47,7 @@ void input_grad(benchmark::State& state) {
   Gemm g(state);
   while (state.KeepRunning()) {
     fastest().linear_input_grad(g.y.get(), g.m, {g.next_weights(), DType::f32, g.out, g.in},
-                                g.x.get());
+                                nullptr, g.x.get());
   }
 }
 

@@ -27,6 +27,12 @@ const Tensor& KernelCall::accumulator(size_t index) const {
   return slot.tensor;
 }
 
+const Tensor& KernelCall::output_from(size_t index, size_t input) const {
+  const Tensor& x = in[input];
+  if (x.use_count() > 1 || x.storage().use_count() > 1) return output(index).copy_(x);
+  return out[index].tensor = x;
+}
+
 void KernelCall::set(size_t index, const Tensor& tensor) const {
   OutputSlot& slot = out[index];
   if (tensor.numel() != element_count(slot.shape)) {

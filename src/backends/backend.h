@@ -25,7 +25,7 @@ struct OutputSlot {
 };
 
 // What a kernel sees. Inputs are contiguous and on its device, and a kernel leaves them as they
-// are.
+// are, but for `output_from`.
 struct KernelCall {
   const Op& base_op;
   const Backend& backend;
@@ -50,6 +50,8 @@ struct KernelCall {
   // `accumulator`, or hands over a tensor with `set`.
   const Tensor& output(size_t index) const;
   const Tensor& accumulator(size_t index) const;
+  // An output that starts with an input's values. It is that input, if nothing else holds it.
+  const Tensor& output_from(size_t index, size_t input) const;
   void set(size_t index, const Tensor& tensor) const;
 };
 

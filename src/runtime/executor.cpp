@@ -110,6 +110,7 @@ void Executor::run_step(const Step& step, Frame& frame) const {
   const Node& node = *step.node;
   c10::SmallVector<Tensor, 8> in;
   for (Value input : node.inputs) in.push_back(frame.value(input));
+  for (Value value : step.last_uses) frame.values_[value.id].reset();
   c10::SmallVector<OutputSlot, 4> out(step.outputs.begin(), step.outputs.end());
   for (size_t i = 0; i < out.size(); ++i) out[i].shape = tensor_shape(step.types[i], frame.sizes_);
 
@@ -145,9 +146,7 @@ void Executor::run_until(Frame& frame, size_t end, const std::atomic<bool>* canc
   for (; frame.next_ < end; ++frame.next_) {
     if (cancel && cancel->load(std::memory_order_relaxed)) throw Cancelled();
     const Step& step = steps_.at(frame.next_);
-    if (step.is_parameter) continue;
-    run_step(step, frame);
-    for (Value value : step.last_uses) frame.values_[value.id].reset();
+    if (!step.is_parameter) run_step(step, frame);
   }
 }
 

@@ -1,7 +1,7 @@
 #include "runtime/runner.h"
 
 #include "passes/fuse_linears.h"
-#include "passes/fuse_row_ops.h"
+#include "passes/fuse_neighbours.h"
 #include "schedule/checker.h"
 
 namespace treadle {
@@ -148,7 +148,7 @@ Runner::Runner(std::vector<Stage> stages, RunContext context, const TensorMap* g
   for (Stage& stage : stages) {
     fuse_linears(stage);
     if (context_.backend->has_cuda_kernels()) fuse_row_ops(stage);
-    if (context_.backend->is_tuned()) fuse_epilogues(stage);
+    fuse_epilogues(stage);
     std::array<Types, 2> received, sent;
     for (Pass pass : {Pass::forward, Pass::backward}) {
       received[index_of(pass)] = stage.graph.types(stage.received(pass));

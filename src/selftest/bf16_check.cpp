@@ -47,7 +47,7 @@ std::vector<KernelCheck> check_bf16_gemms(const cpu::Kernels& set, uint64_t seed
     const cpu::Matrix matrix{stored.data_ptr(), DType::bf16, kOut, in};
     set.linear(floats(x), kTokens, matrix, nullptr, floats(y));
     set.linear(floats(x[20]), 1, matrix, nullptr, floats(alone));
-    set.linear_input_grad(floats(dy), kTokens, matrix, floats(dx));
+    set.linear_input_grad(floats(dy), kTokens, matrix, nullptr, floats(dx));
     set.linear_weight_grad(floats(dy), floats(x), kTokens, kOut, in, floats(dw));
     compare("linear", y, x.mm(w.t()));
     compare("linear_input_grad", dx, dy.mm(w));

@@ -21,6 +21,11 @@ void linear(const KernelCall& c) {
   if (c.in.size() == 3) c.output(0).add_(c.in[2]);
 }
 
+void linear_add(const KernelCall& c) {
+  add_product(c.output_from(0, 0), c.in[1], c.in[2].t());
+  if (c.in.size() == 4) c.output(0).add_(c.in[3]);
+}
+
 // Whether one batched product can take both, which are parts of the model's buffer.
 bool are_a_pair(const Tensor& first, const Tensor& second) {
   return first.sizes() == second.sizes() && first.is_alias_of(second) &&
@@ -50,6 +55,9 @@ void linears(const KernelCall& c) {
 }
 
 void linear_input_grad(const KernelCall& c) { write_product(c.output(0), c.in[0], c.in[1]); }
+void linear_input_grad_add(const KernelCall& c) {
+  add_product(c.output_from(0, 0), c.in[1], c.in[2]);
+}
 void linear_weight_grad(const KernelCall& c) {
   add_product(c.accumulator(0), c.in[0].t(), c.in[1]);
 }
@@ -126,7 +134,9 @@ void norm_grad(const KernelCall& c) {
 void add_aten_layer_kernels(KernelTable& table) {
   table["linear"] = aten::linear;
   table["linears"] = aten::linears;
+  table["linear_add"] = aten::linear_add;
   table["linear_input_grad"] = aten::linear_input_grad;
+  table["linear_input_grad_add"] = aten::linear_input_grad_add;
   table["linear_weight_grad"] = aten::linear_weight_grad;
   table["activation"] = aten::activation;
   table["activation_grad"] = aten::activation_grad;

@@ -40,7 +40,13 @@ void write_product(const Tensor& out, const Tensor& a, const Tensor& b) {
 
 void add_product(const Tensor& sum, const Tensor& a, const Tensor& b) {
   Tensor place = sum;
-  if (uses_tensor_cores(a, b)) {
+  if (is_empty(a, b)) return;
+  if (!uses_tensor_cores(a, b)) {
+    is_narrow(sum) ? place.add_(product(a, b, at::kFloat))
+                   : place.addmm_(widened(a), widened(b.type_as(a)));
+  } else if (is_narrow(sum)) {
+    place.addmm_(a, b.type_as(a));
+  } else {
     // Some versions of torch refuse, before they launch anything, a sum wider than the operands.
     static std::atomic<bool> adds_in_place = true;
     try {
@@ -51,8 +57,6 @@ void add_product(const Tensor& sum, const Tensor& a, const Tensor& b) {
       adds_in_place = false;
     }
     place.add_(product(a, b, sum.scalar_type()));
-  } else if (!is_empty(a, b)) {
-    place.addmm_(widened(a), widened(b.type_as(a)));
   }
 }
 

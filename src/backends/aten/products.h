@@ -9,7 +9,7 @@
 namespace treadle::aten {
 
 Tensor product(const Tensor& a, const Tensor& b, at::ScalarType dtype);
-// For single matrices. `sum` is not bf16.
+// For single matrices.
 void write_product(const Tensor& out, const Tensor& a, const Tensor& b);
 void add_product(const Tensor& sum, const Tensor& a, const Tensor& b);
 

@@ -97,7 +97,8 @@ void logprob_head_grad(const KernelCall& c) {
     }
     if (op.soft_cap != 0)
       cpu.soft_cap_grad(logits, own.numel(), static_cast<float>(op.soft_cap), dlogits);
-    if (dh) cpu.linear_input_grad(dlogits, chunk.rows, w, dh + chunk.first_row * w.columns);
+    if (dh)
+      cpu.linear_input_grad(dlogits, chunk.rows, w, nullptr, dh + chunk.first_row * w.columns);
     if (dw) cpu.linear_weight_grad(dlogits, x, chunk.rows, w.rows, w.columns, dw);
   }
 }
@@ -158,7 +159,8 @@ constexpr HeadProducts kProducts{
       c.backend.cpu().linear(floats(h), h.size(0), matrix(w), nullptr, floats(out));
     },
     [](const KernelCall& c, const Tensor& dlogits, const Tensor& w, const Tensor& out) {
-      c.backend.cpu().linear_input_grad(floats(dlogits), out.size(0), matrix(w), floats(out));
+      c.backend.cpu().linear_input_grad(floats(dlogits), out.size(0), matrix(w), nullptr,
+                                        floats(out));
     },
     [](const KernelCall& c, const Tensor& dlogits, const Tensor& h, const Tensor& sum) {
       c.backend.cpu().linear_weight_grad(floats(dlogits), floats(h), h.size(0), sum.size(0),

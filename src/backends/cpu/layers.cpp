@@ -111,12 +111,12 @@ void linear_add(const KernelCall& c) {
 }
 
 void linear_input_grad_add(const KernelCall& c) {
-  c.backend.cpu().linear_input_grad_add(floats(c.in[1]), c.in[1].size(0), matrix(c.in[2]),
-                                        floats(c.in[0]), floats(c.output(0)));
+  c.backend.cpu().linear_input_grad(floats(c.in[1]), c.in[1].size(0), matrix(c.in[2]),
+                                    floats(c.in[0]), floats(c.output(0)));
 }
 
 void linear_input_grad(const KernelCall& c) {
-  c.backend.cpu().linear_input_grad(floats(c.in[0]), c.in[0].size(0), matrix(c.in[1]),
+  c.backend.cpu().linear_input_grad(floats(c.in[0]), c.in[0].size(0), matrix(c.in[1]), nullptr,
                                     floats(c.output(0)));
 }
 

@@ -33,7 +33,7 @@ Floats linear(const Kernels& set, const Floats& x, int64_t m, const Matrix& w, c
 
 Floats input_grad(const Kernels& set, const Floats& dy, int64_t m, const Matrix& w) {
   Floats dx = unwritten(m * w.columns);
-  set.linear_input_grad(dy.data(), m, w, dx.data());
+  set.linear_input_grad(dy.data(), m, w, nullptr, dx.data());
   return dx;
 }
 
@@ -49,7 +49,7 @@ void expect_bits_of_a_separate_add(const Kernels& set, int64_t m, const Matrix& 
 
   Floats dx = unwritten(m * w.columns);
   expected = input_grad(set, dy, m, w);
-  set.linear_input_grad_add(dy.data(), m, w, x.data(), dx.data());
+  set.linear_input_grad(dy.data(), m, w, x.data(), dx.data());
   for (size_t i = 0; i < dx.size(); ++i) expected[i] += x[i];
   EXPECT_TRUE(same_bits(dx, expected)) << Sizes{m, w.rows, w.columns};
 }

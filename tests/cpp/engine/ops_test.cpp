@@ -29,8 +29,9 @@ TEST(BackwardRules, MatchAutogradInFp64) {
 
 TEST(TunedKernels, TheCheckOfBf16UnitsFindsAWrongProduct) {
   cpu::Kernels set = *cpu::available_kernels().back();
-  set.linear_input_grad = [](const float* dy, int64_t m, const cpu::Matrix& w, float* dx) {
-    cpu::available_kernels().back()->linear_input_grad(dy, m, w, dx);
+  set.linear_input_grad = [](const float* dy, int64_t m, const cpu::Matrix& w, const float* addend,
+                             float* dx) {
+    cpu::available_kernels().back()->linear_input_grad(dy, m, w, addend, dx);
     dx[m] += 0.01F;
   };
   for (const KernelCheck& check : check_bf16_gemms(set))

@@ -32,13 +32,8 @@ Kernels with_bf16_gemms() {
       if (!some.empty()) own->linears(x, m, some);
     }
   };
-  set.linear_input_grad = [](const float* dy, int64_t m, const Matrix& w, float* dx) {
-    kSetFor(w).linear_input_grad(dy, m, w, dx);
-  };
-  set.linear_input_grad_add = [](const float* dy, int64_t m, const Matrix& w, const float* addend,
-                                 float* dx) {
-    kSetFor(w).linear_input_grad_add(dy, m, w, addend, dx);
-  };
+  set.linear_input_grad = [](const float* dy, int64_t m, const Matrix& w, const float* addend,
+                             float* dx) { kSetFor(w).linear_input_grad(dy, m, w, addend, dx); };
   set.linear_weight_grad = kRounded.linear_weight_grad;
   set.sparse.grouped_linear = [](const float* x, std::span<const int32_t> offsets, const Matrix& w,
                                  float* y) { kSetFor(w).sparse.grouped_linear(x, offsets, w, y); };

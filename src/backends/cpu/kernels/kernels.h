@@ -109,11 +109,9 @@ struct Kernels {
   void (*linear)(const float* x, int64_t m, const Matrix& w, const float* bias, float* y);
   // The same bits for several matrices, which share the work of reading x.
   void (*linears)(const float* x, int64_t m, std::span<const Projection> projections);
-  // dx[m, in] = dy[m, out] * w.
-  void (*linear_input_grad)(const float* dy, int64_t m, const Matrix& w, float* dx);
-  // The bits of that and then of `add`, with addend[m, in].
-  void (*linear_input_grad_add)(const float* dy, int64_t m, const Matrix& w, const float* addend,
-                                float* dx);
+  // dx[m, in] = dy[m, out] * w + addend, with the bits of a separate `add`. `addend` may be null.
+  void (*linear_input_grad)(const float* dy, int64_t m, const Matrix& w, const float* addend,
+                            float* dx);
   // dw[out, in] += dy[m, out]^T * x[m, in].
   void (*linear_weight_grad)(const float* dy, const float* x, int64_t m, int64_t out, int64_t in,
                              float* dw);

@@ -26,7 +26,7 @@ void head_linear(const float* x, int64_t m, const Matrix& w, const HeadBlocks& b
     const Input from{x + (first * heads + head) * in, heads * in};
     const Output to{y + (first * heads + head) * out, heads * out};
     if (transposed) {
-      strided_linear_input_grad(from, tokens, block, to);
+      strided_linear_input_grad(from, tokens, block, nullptr, to);
     } else {
       strided_linear(from, tokens, block, nullptr, to);
     }

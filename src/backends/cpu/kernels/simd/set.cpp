@@ -8,7 +8,6 @@ extern constinit const Kernels kGemms = {
     .name = TREADLE_QUOTE(TREADLE_SET),
     .linears = linears,
     .linear_input_grad = linear_input_grad,
-    .linear_input_grad_add = linear_input_grad_add,
     .linear_weight_grad = linear_weight_grad,
     .sparse = {grouped_linear, grouped_linear_input_grad, grouped_linear_weight_grad},
 };
@@ -18,7 +17,6 @@ extern constinit const Kernels kKernels = {
     .linear = linear,
     .linears = linears,
     .linear_input_grad = linear_input_grad,
-    .linear_input_grad_add = linear_input_grad_add,
     .linear_weight_grad = linear_weight_grad,
     .widen = widen,
     .column_sum = column_sum,

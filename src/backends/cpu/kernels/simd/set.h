@@ -11,9 +11,7 @@ TREADLE_SET_BEGIN
 
 void linear(const float* x, int64_t m, const Matrix& w, const float* bias, float* y);
 void linears(const float* x, int64_t m, std::span<const Projection> projections);
-void linear_input_grad(const float* dy, int64_t m, const Matrix& w, float* dx);
-void linear_input_grad_add(const float* dy, int64_t m, const Matrix& w, const float* addend,
-                           float* dx);
+void linear_input_grad(const float* dy, int64_t m, const Matrix& w, const float* addend, float* dx);
 void linear_weight_grad(const float* dy, const float* x, int64_t m, int64_t out, int64_t in,
                         float* dw);
 void widen(const Matrix& w, float* y);

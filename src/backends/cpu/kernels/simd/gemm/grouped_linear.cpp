@@ -46,7 +46,7 @@ void grouped_linear(const float* x, std::span<const int32_t> offsets, const Matr
 void grouped_linear_input_grad(const float* dy, std::span<const int32_t> offsets, const Matrix& w,
                                float* dx) {
   for_each_group(offsets, w.rows * w.columns, [&](int64_t group, int64_t first, int64_t rows) {
-    linear_input_grad(dy + first * w.rows, rows, row_block(w, group * w.rows, w.rows),
+    linear_input_grad(dy + first * w.rows, rows, row_block(w, group * w.rows, w.rows), nullptr,
                       dx + first * w.columns);
   });
 }

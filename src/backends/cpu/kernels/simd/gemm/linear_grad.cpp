@@ -276,9 +276,18 @@ void run(const Gemm& g) {
 
 }  // namespace
 
-void strided_linear_input_grad(Input dy, int64_t m, const Matrix& w, Output dx) {
-  for (int64_t i = 0; w.rows == 0 && i < m; ++i) std::fill_n(dx.row(i), w.columns, 0.0f);
-  run({.a = dy.data, .a_stride = dy.stride, .rows = m, .b = w, .b_stride = w.columns, .c = dx});
+void strided_linear_input_grad(Input dy, int64_t m, const Matrix& w, const float* addend,
+                               Output dx) {
+  const Gemm g{.a = dy.data,
+               .a_stride = dy.stride,
+               .rows = m,
+               .b = w,
+               .b_stride = w.columns,
+               .c = dx,
+               .addend = addend};
+  if (w.rows > 0) return run(g);
+  for (int64_t i = 0; i < m; ++i) std::fill_n(dx.row(i), w.columns, 0.0f);
+  add_addend(g, {0, m}, {0, w.columns}, {});
 }
 
 void strided_linear_weight_grad(Input dy, Input x, int64_t m, int64_t out, int64_t in, float* dw) {
@@ -292,20 +301,9 @@ void strided_linear_weight_grad(Input dy, Input x, int64_t m, int64_t out, int64
        .adds_to_c = true});
 }
 
-void linear_input_grad(const float* dy, int64_t m, const Matrix& w, float* dx) {
-  strided_linear_input_grad({dy, w.rows}, m, w, {dx, w.columns});
-}
-
-void linear_input_grad_add(const float* dy, int64_t m, const Matrix& w, const float* addend,
-                           float* dx) {
-  if (w.rows == 0) std::copy_n(addend, m * w.columns, dx);
-  run({.a = dy,
-       .a_stride = w.rows,
-       .rows = m,
-       .b = w,
-       .b_stride = w.columns,
-       .c = {dx, w.columns},
-       .addend = addend});
+void linear_input_grad(const float* dy, int64_t m, const Matrix& w, const float* addend,
+                       float* dx) {
+  strided_linear_input_grad({dy, w.rows}, m, w, addend, {dx, w.columns});
 }
 
 void linear_weight_grad(const float* dy, const float* x, int64_t m, int64_t out, int64_t in,

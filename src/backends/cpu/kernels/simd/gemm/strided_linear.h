@@ -22,9 +22,10 @@ struct Strided {
 using Input = Strided<const float>;
 using Output = Strided<float>;
 
-// Both are invariant.
+// Both are invariant. An addend is laid out like dx.
 void strided_linear(Input x, int64_t m, const Matrix& w, const float* bias, Output y);
-void strided_linear_input_grad(Input dy, int64_t m, const Matrix& w, Output dx);
+void strided_linear_input_grad(Input dy, int64_t m, const Matrix& w, const float* addend,
+                               Output dx);
 
 void strided_linear_weight_grad(Input dy, Input x, int64_t m, int64_t out, int64_t in, float* dw);
 

@@ -1,4 +1,4 @@
-#include "passes/fuse_row_ops.h"
+#include "passes/fuse_neighbours.h"
 
 #include <gmock/gmock.h>
 
