@@ -93,9 +93,9 @@ def spread(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def qlora(folder: Path) -> None:
+def qlora(config: dict[str, Any], folder: Path) -> None:
     """A whole run of one step, with its checkpoint and its export."""
-    arguments = [recipe_for(LLAMA_1B, folder, 1), *LORA, "model.quantize=nf4"]
+    arguments = [recipe_for(config, folder, 1), *LORA, "model.quantize=nf4"]
     peak = peak_of([*TREADLE, "train", *arguments])
     saved = sum(file.stat().st_size for file in folder.glob("run/checkpoints/**/*.*")) / GIB
     print(f"qlora: peaks at {beside_plan(peak, plan(*arguments))}, and saves {saved:.2f} GiB")
@@ -121,20 +121,20 @@ def one_step(folder: Path) -> None:
     print(f"a step takes {lora_step(folder, 'nf4')[1]():.0f} s")
 
 
-def qlora_8b(folder: Path) -> None:
-    planned = plan(recipe_for(QWEN3_8B, folder, 1), *LORA, "model.quantize=nf4")
+def qlora_8b(config: dict[str, Any], folder: Path) -> None:
+    planned = plan(recipe_for(config, folder, 1), *LORA, "model.quantize=nf4")
     print(f"qlora_8b: peaks at {beside_plan(apart(one_step, folder / 'model'), planned)}")
 
 
-def train_speed(folder: Path) -> None:
-    apart(write_model, LLAMA_1B, folder)
+def train_speed(config: dict[str, Any], folder: Path) -> None:
+    apart(write_model, config, folder)
     plain, packed = (lora_step(folder, quantize)[1] for quantize in (None, "nf4"))
-    turns = [(plain(), packed()) for _ in range(3)]
+    turns = [(plain(), packed()) for _ in range(6)][1:]
     seconds = statistics.median(own for _, own in turns)
     print(f"train_speed: {seconds:.1f} s a step, {spread([a / b for a, b in turns])} of bf16's")
 
 
-def decode_speed(folder: Path) -> None:
+def decode_speed(config: dict[str, Any], folder: Path) -> None:
     import treadle
 
     def speed(model: Any) -> float:
@@ -142,19 +142,16 @@ def decode_speed(folder: Path) -> None:
         list(model.sample([[1]], n=1, max_tokens=24, temperature=0))
         return 24 / (time.perf_counter() - began)
 
-    for config in (LLAMA_1B, DEEP_1B):
-        apart(write_model, config, own := folder / str(config["vocab_size"]))
-        sources = [treadle.Source(own, lora={"rank": 16}, quantize=q) for q in (None, "nf4")]
-        models = [source.load(dtype="bfloat16") for source in sources]
-        turns = [list(map(speed, models)) for _ in range(16)][1:]
-        print(
-            f"decode_speed, vocabulary {own.name}: {statistics.median(b for _, b in turns):.1f} "
-            f"tokens/s, {spread([b / a for a, b in turns])} times bf16's"
-        )
+    apart(write_model, config, folder)
+    sources = [treadle.Source(folder, lora={"rank": 16}, quantize=q) for q in (None, "nf4")]
+    models = [source.load(dtype="bfloat16") for source in sources]
+    turns = [list(map(speed, models)) for _ in range(16)][1:]
+    own = statistics.median(b for _, b in turns)
+    print(f"decode_speed: {own:.1f} tokens/s, {spread([b / a for a, b in turns])} times bf16's")
 
 
-def fsdp(folder: Path) -> None:
-    recipe = recipe_for(SMALL, folder, 8)
+def fsdp(config: dict[str, Any], folder: Path) -> None:
+    recipe = recipe_for(config, folder, 8)
 
     def run(*layout: str) -> tuple[float, float, dict[str, Any]]:
         arguments = [recipe, "train.steps=3", *layout]
@@ -179,12 +176,17 @@ def fsdp(folder: Path) -> None:
     print(f"fsdp: at dp=2 a step takes {steps[2, True] / steps[2, False]:.2f} times as long")
 
 
-CASES = {case.__name__: case for case in (qlora, train_speed, decode_speed, fsdp, qlora_8b)}
+MODELS = {case: [LLAMA_1B, DEEP_1B] for case in (qlora, train_speed, decode_speed)}
+MODELS |= {fsdp: [SMALL], qlora_8b: [QWEN3_8B]}
+CASES = {case.__name__: case for case in MODELS}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="|".join(CASES), default=CASES)
     for case in [CASES[name] for name in parser.parse_args().cases]:
-        # A process inherits its parent's peak, so no case runs in the parent of another.
-        with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1) as pool:
-            pool.submit(case, Path(scratch)).result()
+        for config in MODELS[case]:
+            layers, vocabulary = config["num_hidden_layers"], config["vocab_size"]
+            print(f"{layers} layers, a vocabulary of {vocabulary:,}", flush=True)
+            # A process inherits its parent's peak, so no case runs in the parent of another.
+            with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1) as pool:
+                pool.submit(case, config, Path(scratch)).result()
