@@ -2,6 +2,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "backends/packed.h"
+
 namespace treadle {
 namespace {
 
@@ -28,8 +30,11 @@ const std::string& fastest_for_bf16() {
 }  // namespace
 
 std::vector<KernelCheck> check_bf16_gemms(const cpu::Kernels& set, uint64_t seed) {
-  // No size is a whole number of tiles. Rows of the second width are read where they lie.
-  constexpr int64_t kTokens = 53, kOut = 117;
+  // No size of the first is a whole number of tiles. The others' rows are read where they lie, and
+  // for a lone token by the narrow kernel.
+  constexpr std::tuple<int64_t, int64_t, DType> kMatrices[] = {
+      {117, 75, DType::bf16}, {80, 96, DType::bf16}, {80, 128, DType::nf4}};
+  constexpr int64_t kTokens = 53;
   const at::Generator generator = at::detail::createCPUGenerator(seed);
   const auto normal = [&](int64_t rows, int64_t columns) {
     return at::empty({rows, columns}).normal_(0, 1, generator).to(at::kBFloat16).to(at::kFloat);
@@ -40,15 +45,17 @@ std::vector<KernelCheck> check_bf16_gemms(const cpu::Kernels& set, uint64_t seed
     const Tensor error = (actual - expected).abs().max() / expected.abs().max();
     errors[op] = std::max(errors[op], error.nan_to_num(INFINITY).item<double>());
   };
-  for (const int64_t in : {75, 96}) {
-    const Tensor x = normal(kTokens, in), dy = normal(kTokens, kOut), w = normal(kOut, in);
-    const Tensor stored = w.to(at::kBFloat16), y = at::empty_like(dy), dx = at::empty_like(x);
-    const Tensor dw = w.clone(), alone = at::empty({kOut});
-    const cpu::Matrix matrix{stored.data_ptr(), DType::bf16, kOut, in};
+  for (const auto& [out, in, dtype] : kMatrices) {
+    const Tensor x = normal(kTokens, in), dy = normal(kTokens, out), w = normal(out, in);
+    const Tensor stored = is_packed(dtype) ? quantize_nf4(w.flatten()) : w.to(at::kBFloat16);
+    if (is_packed(dtype)) w.copy_(unpack(stored, w.numel()).view_as(w).to(at::kBFloat16));
+    const Tensor y = at::empty_like(dy), dx = at::empty_like(x);
+    const Tensor dw = w.clone(), alone = at::empty({out});
+    const cpu::Matrix matrix{stored.data_ptr(), dtype, out, in};
     set.linear(floats(x), kTokens, matrix, nullptr, floats(y));
     set.linear(floats(x[20]), 1, matrix, nullptr, floats(alone));
     set.linear_input_grad(floats(dy), kTokens, matrix, nullptr, floats(dx));
-    set.linear_weight_grad(floats(dy), floats(x), kTokens, kOut, in, floats(dw));
+    set.linear_weight_grad(floats(dy), floats(x), kTokens, out, in, floats(dw));
     compare("linear", y, x.mm(w.t()));
     compare("linear_input_grad", dx, dy.mm(w));
     compare("linear_weight_grad", dw, w.addmm(dy.t(), x));
