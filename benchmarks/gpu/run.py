@@ -18,6 +18,7 @@ import ours
 import theirs
 import torch
 import transformers
+from kernel_times import kernel_times
 
 # Dense bf16, by a word in the GPU's name.
 PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12}
@@ -79,11 +80,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(jobs.FULL)}; all by default")
     parser.add_argument("--tiny", action="store_true", help="only to see it run; needs no GPU")
+    parser.add_argument("--profile", action="store_true", help="list treadle's kernels by time")
     args = parser.parse_args()
     if unknown := set(args.jobs) - set(jobs.FULL):
         parser.error(f"there is no job {unknown.pop()}")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not args.tiny:
+    if device == "cpu" and (args.profile or not args.tiny):
         parser.error("torch finds no GPU; --tiny runs on the CPU")
     if device == "cpu":
         os.environ.setdefault("TREADLE_KERNELS", "aten")
@@ -92,7 +94,8 @@ def main() -> None:
     machine = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     peak = next((flops for word, flops in PEAK_FLOPS.items() if word in machine), 0)
     print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"{'tokens/s':8}{'treadle':>12}{'transformers':>14}{'ratio':>8}{'GiB':>8}{'theirs':>8}")
+    if not args.profile:
+        print("tokens/s     treadle  transformers   ratio     GiB  theirs")
     folders: dict[str, Path] = {}
     with tempfile.TemporaryDirectory() as root:
         for name in args.jobs or jobs.FULL:
@@ -100,7 +103,11 @@ def main() -> None:
             folder = folders.setdefault(json.dumps(job.config), Path(root, name))
             if not folder.exists():
                 write_model(job, folder, device)
-            print(compare(name, job, folder, device, 1 if args.tiny else 3, peak), flush=True)
+            if args.profile:
+                times = kernel_times(getattr(ours, name)(ours.load(folder, device, job), job))
+                print(f"\n{name}: {times}", flush=True)
+            else:
+                print(compare(name, job, folder, device, 1 if args.tiny else 3, peak), flush=True)
 
 
 if __name__ == "__main__":
