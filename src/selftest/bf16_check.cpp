@@ -48,7 +48,8 @@ std::vector<KernelCheck> check_bf16_gemms(const cpu::Kernels& set, uint64_t seed
   for (const auto& [out, in, dtype] : kMatrices) {
     const Tensor x = normal(kTokens, in), dy = normal(kTokens, out), w = normal(out, in);
     const Tensor stored = is_packed(dtype) ? quantize_nf4(w.flatten()) : w.to(at::kBFloat16);
-    if (is_packed(dtype)) w.copy_(unpack(stored, w.numel()).view_as(w).to(at::kBFloat16));
+    if (is_packed(dtype)) w.copy_(unpack(stored, w.numel()).view_as(w));
+    if (set.multiplies_in_bf16) w.copy_(w.to(at::kBFloat16));
     const Tensor y = at::empty_like(dy), dx = at::empty_like(x);
     const Tensor dw = w.clone(), alone = at::empty({out});
     const cpu::Matrix matrix{stored.data_ptr(), dtype, out, in};
