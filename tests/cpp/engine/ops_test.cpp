@@ -1,6 +1,10 @@
 #include <gtest/gtest.h>
 
 #include "backends/arena.h"
+#include "ops/fused.h"
+#include "ops/movement.h"
+#include "ops/sources.h"
+#include "runtime/executor.h"
 #include "selftest/bf16_check.h"
 #include "selftest/op_samples.h"
 
@@ -25,6 +29,30 @@ TEST(BackwardRules, MatchAutogradInFp64) {
       }
     }
   }
+}
+
+TEST(AProductThatAdds, OverwritesItsAddendOnlyIfNothingElseHoldsIt) {
+  const Backend backend = Backend::for_device(at::kCPU, "aten");
+  const ops::LinearAdd op{ops::Linear()};
+  const Type type(DType::f32, {2, 2});
+  Graph graph;
+  const Value x = graph.add(ops::Input("x", type));
+  const Value kept = graph.add(ops::Scale(1), {x}), viewed = graph.add(ops::Scale(1), {x});
+  graph.results() = {{"kept", kept}, {"view", graph.add(ops::View(type), {viewed})}};
+  graph.results()["a"] = graph.add(op, {kept, x, x});
+  graph.results()["b"] = graph.add(op, {viewed, x, x});
+  graph.results()["c"] = graph.add(op, {x, kept, kept});
+  const Feed feed{.inputs = {{"x", at::full({2, 2}, 1.0F)}}};
+  for (const auto& [name, result] : Executor(std::move(graph), backend).run(feed))
+    EXPECT_TRUE(result.eq(name == "kept" || name == "view" ? 1 : 3).all().item<bool>()) << name;
+  const Tensor& ones = feed.inputs.at("x");
+  EXPECT_TRUE(ones.eq(1).all().item<bool>());
+
+  const Tensor in[] = {ones.clone(), ones, ones};
+  OutputSlot out{{2, 2}};
+  LayoutCache cache;
+  backend.find(op.name())({op, backend, *Arena::shared(at::kCPU), {}, in, {&out, 1}, cache});
+  EXPECT_TRUE(out.tensor.is_same(in[0]) && out.tensor.eq(3).all().item<bool>());
 }
 
 TEST(TunedKernels, TheCheckOfBf16UnitsFindsAWrongProduct) {
