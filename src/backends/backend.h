@@ -47,7 +47,7 @@ struct KernelCall {
   void fall_back() const;
 
   // A kernel gives each wanted output in one of three ways: it fills `output`, adds to
-  // `accumulator`, or hands over a tensor with `set`.
+  // `accumulator` or `output_from`, or hands over a tensor with `set`.
   const Tensor& output(size_t index) const;
   const Tensor& accumulator(size_t index) const;
   // An output that starts with an input's values. It is that input, if nothing else holds it.

@@ -15,7 +15,8 @@ namespace treadle {
 // only for a backend that has kernels for them. Returns whether the stage changed.
 bool fuse_row_ops(Stage& stage);
 
-// For any backend, has a product add as it writes: a residual, an adapter's base or a gradient.
+// On the same terms, but for any backend, has a product add as it writes: a residual, an adapter's
+// base or a gradient.
 //
 //   y = linear(x, w); h = add(r, y)  =>  h = linear_add(r, x, w), and so linear_input_grad
 bool fuse_epilogues(Stage& stage);
