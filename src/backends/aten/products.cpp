@@ -42,22 +42,21 @@ void add_product(const Tensor& sum, const Tensor& a, const Tensor& b) {
   Tensor place = sum;
   if (is_empty(a, b)) return;
   if (!uses_tensor_cores(a, b)) {
-    is_narrow(sum) ? place.add_(product(a, b, at::kFloat))
-                   : place.addmm_(widened(a), widened(b.type_as(a)));
-  } else if (is_narrow(sum)) {
-    place.addmm_(a, b.type_as(a));
-  } else {
-    // Some versions of torch refuse, before they launch anything, a sum wider than the operands.
-    static std::atomic<bool> adds_in_place = true;
-    try {
-      if (adds_in_place) return void(at::addmm_out(place, sum, a, b.type_as(a), sum.scalar_type()));
-    } catch (const c10::OutOfMemoryError&) {
-      throw;
-    } catch (const c10::Error&) {
-      adds_in_place = false;
-    }
-    place.add_(product(a, b, sum.scalar_type()));
+    if (is_narrow(sum)) return void(place.add_(product(a, b, at::kFloat)));
+    return void(place.addmm_(widened(a), widened(b.type_as(a))));
   }
+  if (is_narrow(sum)) return void(place.addmm_(a, b.type_as(a)));
+
+  // Some versions of torch refuse, before they launch anything, a sum wider than the operands.
+  static std::atomic<bool> adds_in_place = true;
+  try {
+    if (adds_in_place) return void(at::addmm_out(place, sum, a, b.type_as(a), sum.scalar_type()));
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error&) {
+    adds_in_place = false;
+  }
+  place.add_(product(a, b, sum.scalar_type()));
 }
 
 Tensor aligned(const Tensor& x, int64_t dims) {
