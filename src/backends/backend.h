@@ -94,7 +94,6 @@ class Backend {
   std::string_view name() const { return name_; }
   Device device() const { return device_; }
   bool is_for_devices() const { return !fallbacks_.empty(); }
-  bool is_tuned() const { return cpu_ != nullptr; }
   bool multiplies_in_bf16() const { return cpu_ && cpu_->multiplies_in_bf16; }
   bool has_cuda_kernels() const { return name_ == "cuda"; }
   // Whether the kernels of all the graph's ops are. An op without a kernel only moves data.
